@@ -1,0 +1,92 @@
+"""Files that users keep: written whole or not at all, versioned, checksummed, and never pickled."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cwtorch.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a hidden sibling of `path` to write; it replaces `path` only once it is whole and on disk."""
+    target = Path(path)
+    if not target.parent.is_dir():
+        raise InputError(
+            f"cannot write {target}: the folder {target.parent} does not exist. Create it first."
+        )
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def fingerprint(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 of a JSON configuration and its tensors; the same on every device."""
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu()
+        digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)}".encode())
+        digest.update(_packed(tensor).reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def save(
+    path: PathLike, kind: str, version: int, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """Write a safetensors file whose `cwtorch` metadata entry holds kind, version, config and checksum."""
+    import safetensors.torch
+
+    # The checksum must cover the configuration as it will be read back: lists for tuples, text for keys.
+    config = json.loads(json.dumps(config))
+    header = {"kind": kind, "version": version, "config": config, "sha256": fingerprint(config, tensors)}
+    packed = {name: _packed(tensor.detach().cpu()) for name, tensor in tensors.items()}
+    with atomic(path) as draft:
+        draft.write_bytes(safetensors.torch.save(packed, {"cwtorch": json.dumps(header)}))
+
+
+def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Read what `save` wrote, as `(config, tensors)` on the CPU.
+
+    Raises:
+        InputError: the file is damaged, holds another kind of object, or has another format version.
+    """
+    import safetensors
+
+    remedy = f"Pass a file that was saved from a cwtorch {kind}, or restore this one from a copy."
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}. {remedy}")
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            header = json.loads((file.metadata() or {})["cwtorch"])
+            # Cloned, so that nothing stays mapped to a file that may later be overwritten.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        found, written, config, checksum = (header[key] for key in ("kind", "version", "config", "sha256"))
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged or not a cwtorch file ({error}). {remedy}") from error
+    if found != kind:
+        raise InputError(f"{path} holds a saved {found}. {remedy}")
+    if written != version:
+        raise InputError(f"{path} has format version {written}, and this is {version}. Upgrade cwtorch.")
+    if checksum != fingerprint(config, tensors):
+        raise InputError(f"{path} is damaged: its contents do not match their checksum. {remedy}")
+    return config, tensors
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """A row-major copy that shares no memory, as safetensors requires."""
+    return tensor.clone(memory_format=torch.contiguous_format)

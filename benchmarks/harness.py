@@ -37,7 +37,8 @@ def machine(device: torch.device) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     wanted = {"torch", "torchvision", "numba", "triton", "scipy", "cvxpy", "pot", "scikit-learn"}
     versions = sorted({f"{d.name} {d.version}" for d in metadata.distributions() if d.name.lower() in wanted})
-    return f"{name}, {torch.get_num_threads()} threads; Python {platform.python_version()}, {', '.join(versions)}"
+    software = ", ".join([f"Python {platform.python_version()}", *versions])
+    return f"{name}, {torch.get_num_threads()} threads; {software}"
 
 
 def public_data() -> Path:

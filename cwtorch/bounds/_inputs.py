@@ -1,5 +1,8 @@
 """Checks what users pass. Nothing here repairs an input."""
 
+import math
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -49,3 +52,99 @@ def probability(name: str, value: Any, closed: bool) -> float:
         allowed = "from 0 to 1" if closed else "above 0 and below 1, such as 0.05"
         raise InputError(f"{name} is {value!r}. Pass one number {allowed}.")
     return float(number)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    try:
+        if (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise InputError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")
+
+
+def pairs(
+    features0: Any, features1: Any, shape: tuple[int, int], names: tuple[str, str]
+) -> tuple[Ints, Ints]:
+    """Two equally long lists of state numbers."""
+    rows, cols = indices(names[0], features0, shape[0]), indices(names[1], features1, shape[1])
+    if len(rows) != len(cols):
+        raise InputError(
+            f"{names[0]} has {len(rows)} entries and {names[1]} {len(cols)}. Pass one of each per pair."
+        )
+    return rows, cols
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    """`value` as a real tensor, with its dtype, device and graph if it has them."""
+    if isinstance(value, Tensor) and not value.is_complex():
+        return value
+    return torch.from_numpy(array(name, value).copy())
+
+
+def device_of(*values: Any) -> torch.device:
+    """Where results go: to the first input that is not on the CPU."""
+    devices = (value.device for value in values if isinstance(value, Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def refuse_entries(name: str, values: NDArray[Any], bad: Flags, remedy: str) -> None:
+    if bad.any():
+        where = np.argwhere(bad)[0].tolist()
+        raise InputError(f"{name}{where or ''} is {values[bad][0]}. {remedy}")
+
+
+def _per_state(name: str, value: Any, what: str) -> Floats:
+    values = array(name, value).astype(np.float64, copy=False)
+    if not values.ndim or not values.shape[-1]:
+        raise InputError(f"{name} has shape {values.shape}. Pass {what} of shape (K,) or (B,K).")
+    refuse_entries(name, values, ~(np.isfinite(values) & (values >= 0)), f"Pass finite {what}, none below 0.")
+    return values
+
+
+def marginal(name: str, value: Any) -> tuple[Tensor, float]:
+    """(...,K) probabilities in float64 on the CPU, and the mass that their dtype's rounding can misplace.
+
+    A sum that is 1 within that rounding is made exactly 1. Any other sum is refused.
+    """
+    law = tensor(name, value)
+    totals = _per_state(name, law, "probabilities").sum(-1)
+    stored = torch.finfo(law.dtype if law.is_floating_point() else torch.float64).eps
+    summed = min(stored, torch.finfo(torch.float32).eps) * (2 + math.sqrt(law.shape[-1]))
+    refuse_entries(
+        f"the sum of {name}",
+        totals,
+        abs(totals - 1) > max(stored + summed, 1e-10),
+        "Pass probabilities that sum to 1: divide by the sum, or give counts to confidence_bounds.",
+    )
+    law = law.to("cpu", torch.float64)
+    return law / law.sum(-1, keepdim=True), stored
+
+
+def counts(name: str, value: Any) -> Floats:
+    """(...,K) whole numbers with a positive total."""
+    values = _per_state(name, value, "counts")
+    remedy = "Pass whole numbers of units, not shares or weights."
+    refuse_entries(name, values, values != np.floor(values), remedy)
+    totals = values.sum(-1)
+    remedy = "Each regime needs from 1 to 1e12 units."
+    refuse_entries(f"the sum of {name}", totals, (totals < 1) | (totals > 1e12), remedy)
+    return values
+
+
+def batch_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        found = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items() if shape)
+        raise InputError(f"the batch sizes differ: {found}. Give each the same batch, or none.") from None
+
+
+def flat(values: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """(...,X) as (B,X)."""
+    return values.expand(*batch, -1).reshape(math.prod(batch), values.shape[-1])

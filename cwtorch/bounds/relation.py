@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds._inputs import Ints, array, indices, probability
+from cwtorch.bounds._inputs import Ints, array, pairs, probability, whole
 from cwtorch.errors import InputError
 
 States = int | tuple[int, int]
@@ -57,7 +55,7 @@ class Relation:
     @classmethod
     def band(cls, states: States, width: int) -> Relation:
         """|y − y′| ≤ `width`."""
-        width = _whole("width", width, least=0)
+        width = whole("width", width, least=0)
         reach = min(width, 2 * MAX_EDGES)
         return cls._runs(states, lambda y, _: (y - reach, y + reach), f"declared: |y - y'| <= {width}")
 
@@ -87,9 +85,7 @@ class Relation:
         An `origin` that starts with `Relation.PANEL` marks a relation that may be too narrow.
         """
         shape = _shape(states)
-        rows, cols = indices("rows", rows, shape[0]), indices("cols", cols, shape[1])
-        if rows.shape != cols.shape:
-            raise InputError(f"rows has {len(rows)} entries and cols {len(cols)}. Pass one of each per pair.")
+        rows, cols = pairs(rows, cols, shape, ("rows", "cols"))
         _refuse_beyond_limit(len(rows))
         cells = np.sort(rows * shape[1] + cols)
         rows, cols = np.divmod(cells[np.diff(cells, prepend=-1) > 0], shape[1])
@@ -136,16 +132,9 @@ class Relation:
             "and the interval with it."
         )
 
-    @cached_property
-    def starts(self) -> Ints:
-        """(K₀ + 1,) the edges of row y are starts[y] to starts[y + 1]."""
-        return np.concatenate([[0], np.bincount(self.rows, minlength=self.shape[0]).cumsum()])
-
     def contains(self, rows: Any, cols: Any) -> Tensor:
         """(N,) whether each pair (rows[n], cols[n]) is allowed."""
-        rows, cols = indices("rows", rows, self.shape[0]), indices("cols", cols, self.shape[1])
-        if rows.shape != cols.shape:
-            raise InputError(f"rows has {len(rows)} entries and cols {len(cols)}. Pass one of each per pair.")
+        rows, cols = pairs(rows, cols, self.shape, ("rows", "cols"))
         return torch.from_numpy(np.isin(rows * self.shape[1] + cols, self.rows * self.shape[1] + self.cols))
 
     def __len__(self) -> int:
@@ -170,18 +159,9 @@ def resolve(relation: Relation | None, shape: tuple[int, int]) -> Relation:
     return relation
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    try:
-        if (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise InputError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
-
-
 def _shape(states: States) -> tuple[int, int]:
     pair = states if isinstance(states, tuple | list) and len(states) == 2 else (states, states)
-    shape = _whole("states", pair[0], least=1), _whole("states", pair[1], least=1)
+    shape = whole("states", pair[0], least=1), whole("states", pair[1], least=1)
     if max(shape) > MAX_EDGES:
         raise InputError(f"states is {states}, and the limit is {MAX_EDGES:,}. Use a coarser feature.")
     return shape

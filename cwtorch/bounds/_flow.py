@@ -1,0 +1,85 @@
+"""Programs that are pure flows: whether they are feasible, and their two ends."""
+
+import math
+import warnings
+
+import numpy as np
+
+from cwtorch.bounds._certificate import certify_cut
+from cwtorch.bounds._inputs import Flags, Floats
+from cwtorch.bounds._network import max_flows, network
+from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds._simplex import both_ends
+from cwtorch.bounds.errors import SolverError
+from cwtorch.bounds.relation import Relation
+from cwtorch_kernels.jit import run_ranges
+
+ROUNDING = 1e-12
+"""A deficiency up to this is float64's rounding, and counts as none."""
+
+
+class Transport:
+    """A relation and marginals as a transport problem, with its maximum flow.
+
+    Intervals for the marginals are a transport problem too. Row y supplies high(y), and may shed up to
+    high(y) − low(y) into a column of its own; one more row fills those columns with 1 − Σ low, which leaves
+    exactly mass 1 for the relation. The columns are treated alike.
+
+    Attributes:
+        deficiency: (B,) the least mass that a plan must put outside the relation.
+        blocked: (B,K₀) a set of rows that attains it, where the marginals are exact.
+        carried: (B,N) the marginals of the maximum flow.
+    """
+
+    def __init__(self, relation: Relation, low: Floats, high: Floats) -> None:
+        self.program = Program.flow(relation, low, high)
+        self.rows, self.cols, self.shape, masses = relation.rows, relation.cols, relation.shape, low
+        if not self.program.exact:
+            (k0, k1), spare = relation.shape, high - low
+            y0, y1, hub = np.arange(k0), np.arange(k1), k0 + k1
+            self.rows = np.concatenate([self.rows, y0, 0 * y0 + hub, k0 + y1, k0 + y1])
+            self.cols = np.concatenate([self.cols, k1 + y0, k1 + y0, y1, 0 * y1 + hub])
+            self.shape = (hub + 1, hub + 1)
+            fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in np.hsplit(low, [k0]))
+            masses = np.hstack([high[:, :k0], spare[:, k0:], fill0, high[:, k0:], spare[:, :k0], fill1])
+        self.net = network(self.rows, self.cols, self.shape)
+        self.unit = math.ldexp(1.0, math.frexp(masses.sum(1).max(initial=1))[1] - 62)
+        self.flows, cut = np.zeros((len(low), len(self.rows)), np.int64), np.empty(masses.shape, bool)
+        run_ranges(max_flows, len(low), 8 * self.flows.size, self.net, masses, self.unit, self.flows, cut)
+        value, self.carried = certify_cut(self.net, masses, self.unit, self.flows, cut)
+        self.deficiency: Floats = np.where(value > ROUNDING, value, 0)
+        self.blocked: Flags = cut[:, : relation.shape[0]] & (value > ROUNDING)[:, None]
+
+    def solve(self, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int) -> Answer:
+        """Both ends for `payoffs` (1 or B, 1 or 2, E), by the "simplex" or the "pot" solver."""
+        count, edges = len(feasible), payoffs.shape[-1]
+        if not self.program.exact:
+            payoffs = np.pad(payoffs, [(0, 0), (0, 0), (0, len(self.rows) - edges)])
+        flows, potentials = np.zeros((count, 2, len(self.rows))), np.zeros((count, 2, sum(self.shape)))
+        if solver == "pot":
+            for item, end in np.argwhere(np.stack([feasible, feasible], 1)):
+                cost = (1 - 2 * end) * payoffs[item % len(payoffs), end % payoffs.shape[1]]
+                flows[item, end], potentials[item, end] = self._pot(self.carried[item], cost, max_iterations)
+        else:
+            arguments = self.net, payoffs, self.flows, self.unit, max_iterations, flows, potentials
+            run_ranges(both_ends, 2 * count, 64 * flows.size, *arguments)
+        if not self.program.exact:
+            (k0, k1), (f, g) = self.program.support.shape, np.split(potentials, 2, axis=-1)
+            potentials = np.concatenate([f[..., :k0] - f[..., -1:], g[..., :k1] - g[..., -1:]], axis=-1)
+        flows = np.ascontiguousarray(flows[..., :edges])
+        return Answer(flows, potentials, np.empty((count, 2, 0)), feasible)
+
+    def _pot(self, masses: Floats, cost: Floats, max_iterations: int) -> tuple[Floats, Floats]:
+        import ot
+        from scipy.sparse import coo_matrix
+
+        # POT prices its artificial arcs from the largest cost, so costs are moved into [1, 2].
+        offset, scale = cost.min(), np.ptp(cost)
+        matrix = coo_matrix(((cost - offset) / (scale or 1) + 1, (self.rows, self.cols)), shape=self.shape)
+        supply, demand = np.split(masses, [self.shape[0]])
+        with warnings.catch_warnings(action="ignore"):  # the same words are in the error below
+            plan, log = ot.emd(supply, demand, matrix, numItermax=min(max_iterations, 2**31 - 1), log=True)
+        if log["warning"]:
+            raise SolverError(f"POT failed: {log['warning']}")
+        potentials = np.concatenate([(log["u"] - 1) * scale + offset, log["v"] * scale])
+        return np.asarray(plan.tocsr()[self.rows, self.cols]).ravel(), potentials

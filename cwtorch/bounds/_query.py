@@ -1,0 +1,200 @@
+"""What is asked, apart from the marginals: checked, and flattened to B items."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cwtorch.bounds import _inputs, payoffs
+from cwtorch.bounds._inputs import Floats
+from cwtorch.bounds.calibration import Budget
+from cwtorch.bounds.relation import Relation, resolve
+from cwtorch.errors import InputError
+
+MAX_VARIABLES = 250_000
+"""The most cells of a program that is not a pure flow."""
+
+MAX_BATCH_CELLS = 200_000_000
+"""The most cells of all programs of a batch together: about 6 GB."""
+
+
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    """Outside knowledge about the coupling: `lower` ≤ Σ weights·π ≤ `upper`.
+
+    `weights` takes the forms of a payoff, without a batch. `Constraint("harm", upper=0.1)` says that at most
+    a tenth of the units are harmed.
+    """
+
+    weights: Any
+    lower: float = -math.inf
+    upper: float = math.inf
+
+    def __post_init__(self) -> None:
+        ends = _inputs.array("lower and upper", [self.lower, self.upper])
+        if ends.shape != (2,) or not ends[0] <= ends[1] or not np.isfinite(ends).any():
+            raise InputError(
+                f"the constraint runs from {self.lower} to {self.upper}. "
+                "Pass a finite lower, a finite upper, or both in order."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Assumptions:
+    """What an interval rests on.
+
+    Attributes:
+        relation: the admissible pairs of states.
+        budget: the mass allowed outside them.
+        given: (K₀,) or (...,K₀) booleans, the factual states conditioned on; or None.
+        caveat: why the interval may be too narrow, if the relation's origin gives a reason; or None.
+    """
+
+    relation: Relation
+    budget: Tensor
+    given: Tensor | None
+    caveat: str | None
+
+
+def refuse_large_program(cells: int) -> None:
+    if cells > MAX_VARIABLES:
+        raise InputError(
+            f"the program has {cells:,} variables (a budget makes every cell one), and the limit for all but "
+            f"pure flows is {MAX_VARIABLES:,}. Use a coarser feature, or a wider relation with budget=0."
+        )
+
+
+class Query:
+    """A payoff and its restrictions, for regimes whose laws have the shapes in `regimes`.
+
+    Attributes:
+        support: the cells that get a variable: the relation's, or all of them under a budget.
+        payoff: (1 or B, E) on the support, zero outside `given`, with its graph.
+        counted: (B,E) which cells lie in the rows of `given`; or None.
+        weights, limits: (C,E) and (B,C), the budget (first, if `budgeted`) and then the user's constraints.
+    """
+
+    def __init__(
+        self,
+        regimes: dict[str, tuple[int, ...]],
+        payoff: Any,
+        relation: Relation | None,
+        budget: Any,
+        device: torch.device,
+        given: Any = None,
+        constraints: Sequence[Constraint] = (),
+    ) -> None:
+        k0, k1 = (shape[-1] for shape in regimes.values())
+        self.shape, self.device = (k0, k1), device
+        self.relation = self.support = resolve(relation, self.shape)
+        budgets = _inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget)
+        _inputs.refuse_entries(
+            "budget", budgets, ~((budgets >= 0) & (budgets <= 1)), "Pass a mass from 0 to 1."
+        )
+        soft = bool(budgets.any()) and not self.relation.is_full
+        self.budgeted = soft and bool((budgets < 1).any())
+        if not isinstance(constraints, Sequence) or not all(isinstance(c, Constraint) for c in constraints):
+            raise InputError(
+                "constraints is not a list of Constraint. Pass [Constraint(weights, upper=...)]."
+            )
+        self.constrained = bool(constraints)
+        if self.budgeted or self.constrained:
+            refuse_large_program(k0 * k1 if soft else len(self.relation))
+        if soft:
+            self.support = Relation.full(self.shape)
+
+        values, self.given = self.on_support(payoff, "payoff"), _states(given, k0)
+        self.batch = _inputs.batch_shape(
+            **{name: shape[:-1] for name, shape in regimes.items()},
+            payoff=values.shape[:-1],
+            budget=budgets.shape,
+            given=() if self.given is None else self.given.shape[:-1],
+        )
+        if (cells := math.prod(self.batch) * max(len(self.support), k0 + k1)) > MAX_BATCH_CELLS:
+            raise InputError(
+                f"the batch has {cells:,} cells, and the limit is {MAX_BATCH_CELLS:,}. Split it."
+            )
+        self.budgets: Floats = np.broadcast_to(budgets, self.batch).astype(np.float64).ravel()
+        self.payoff = _inputs.flat(values, self.batch if values.ndim > 1 else ())
+        self.counted = None
+        if self.given is not None:
+            self.counted = _inputs.flat(self.given, self.batch).numpy()[:, self.support.rows]
+            self.payoff = self.payoff * torch.from_numpy(self.counted)
+        self.weights, self.limits = self._inequalities(constraints)
+
+    def on_support(self, payoff: Any, name: str) -> Tensor:
+        return payoffs.evaluate(payoff, self.support.rows, self.support.cols, self.shape, self.device, name)
+
+    def _inequalities(self, constraints: Sequence[Constraint]) -> tuple[Floats, Floats]:
+        weights, limits = [], []
+        if self.budgeted:
+            weights.append(1.0 - self.relation.mask.numpy().ravel())
+            limits.append(self.budgets)
+        for constraint in constraints:
+            row = self.on_support(constraint.weights, "a constraint's weights").detach().numpy()
+            if row.ndim > 1:
+                raise InputError(
+                    "a constraint's weights have a batch. Pass one (K0,K1) matrix for all items."
+                )
+            size = abs(row).max(initial=0) or 1.0
+            for sign, limit in ((1, constraint.upper), (-1, constraint.lower)):
+                if math.isfinite(limit):
+                    weights.append(sign * row / size)
+                    limits.append(np.full(len(self.budgets), sign * float(limit) / size))
+        count = len(weights)
+        return np.reshape(weights, (count, len(self.support))), np.reshape(
+            limits, (count, len(self.budgets))
+        ).T
+
+    def side_by_side(self, first: Tensor, second: Tensor) -> Tensor:
+        """(B,N) one value for each row and then each column."""
+        return torch.cat([_inputs.flat(first, self.batch), _inputs.flat(second, self.batch)], dim=1)
+
+    def shaped(self, values: Any) -> Tensor:
+        """(B,...) in the batch shape and on the device of the inputs."""
+        return torch.as_tensor(values).reshape((*self.batch, *values.shape[1:])).to(self.device)
+
+    def assumptions(self) -> tuple[Relation, Tensor, Tensor | None, str | None]:
+        """The fields of `Assumptions`."""
+        given = None if self.given is None else self.given.to(self.device)
+        return self.relation, self.shaped(self.budgets), given, self.relation.caveat
+
+
+def with_marginals(
+    mu0: Any,
+    mu1: Any,
+    payoff: Any,
+    relation: Relation | None,
+    budget: Any = 0.0,
+    given: Any = None,
+    constraints: Sequence[Constraint] = (),
+) -> tuple[Query, Tensor, float]:
+    """A query, its marginals (B,N) with their graph, and the mass that their rounding can misplace."""
+    (law0, rounding0), (law1, rounding1) = _inputs.marginal("mu0", mu0), _inputs.marginal("mu1", mu1)
+    regimes, device = (
+        {"mu0": tuple(law0.shape), "mu1": tuple(law1.shape)},
+        _inputs.device_of(mu0, mu1, payoff),
+    )
+    query = Query(regimes, payoff, relation, budget, device, given, constraints)
+    return query, query.side_by_side(law0, law1), rounding0 + rounding1
+
+
+def _states(given: Any, states: int) -> Tensor | None:
+    """(...,K₀) booleans, from a state, several states or a mask."""
+    if given is None:
+        return None
+    found = _inputs.array("given", sorted(given) if isinstance(given, set | frozenset) else given)
+    if found.dtype == bool:
+        if found.shape[-1:] != (states,):
+            raise InputError(f"given is a mask of shape {found.shape}. Pass ({states},) or (B,{states}).")
+        mask = found.copy()
+    else:
+        mask = np.zeros(states, bool)
+        mask[_inputs.indices("given", np.atleast_1d(found), states)] = True
+    if not mask.any(-1).all():
+        raise InputError("given holds no state. Pass at least one factual state, or None.")
+    return torch.from_numpy(mask)

@@ -1,0 +1,217 @@
+"""A primal network simplex that solves short stretches of a network first, and then joins them.
+
+A pivot rewrites the potentials of a subtree, which in a banded network is a large part of all nodes. Here
+nearly all pivots happen while the trees are still small: stretches of nodes are solved with the flow across
+their borders held fixed, and neighbours are merged in pairs until one stretch is the whole network.
+
+Costs are 64-bit integers and the trees are strongly feasible, so the method cannot cycle.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cwtorch.bounds._inputs import Flags, Floats, Ints
+from cwtorch.bounds._network import Index, Network, inlined
+from cwtorch_kernels.jit import kernel
+
+_UNBOUNDED = np.iinfo(np.int64).max
+_BITS = 61
+
+
+class _Forest(NamedTuple):
+    """The basis. Node N is a root from which every tree hangs by an artificial arc."""
+
+    parent: Index
+    arc: Index  # to the parent
+    flow: Ints  # on that arc
+    up: Flags  # whether that arc points to the parent
+    depth: Ints
+    after: Index  # the next node in preorder, in a ring
+    before: Index
+    potential: Ints  # an arc's reduced cost is cost − potential[tail] + potential[head]
+
+
+@inlined
+def _link(tree: _Forest, first: int, second: int) -> None:
+    tree.after[first], tree.before[second] = second, first
+
+
+@inlined
+def _rehang(
+    tree: _Forest, node: int, top: int, anchor: int, arc: int, flow: int, up: bool, shift: int
+) -> None:
+    """Cut off the subtree of `top`, make `node` its root, and hang it from `anchor` by `arc`."""
+    root = np.uint32(len(tree.parent) - 1)
+    stem, parent = np.uint32(node), np.uint32(anchor)
+    gap, last, resume, moved = tree.before[top], root, root, root
+    while True:
+        depth = tree.depth[stem]
+        deeper = tree.depth[parent] + 1 - depth
+        if stem != node:
+            _link(tree, last, stem)
+        walker = stem
+        while True:
+            tree.depth[walker] += deeper
+            tree.potential[walker] += shift
+            last, walker = walker, tree.after[walker]
+            if walker == moved:  # the subtree of the stem's child has gone ahead
+                walker = resume
+                _link(tree, last, walker)
+            if tree.depth[walker] <= depth:
+                break
+        above = tree.parent[stem]
+        tree.parent[stem] = parent
+        arc, tree.arc[stem] = tree.arc[stem], arc
+        flow, tree.flow[stem] = tree.flow[stem], flow
+        up, tree.up[stem] = not tree.up[stem], up
+        resume = walker
+        if stem == top:
+            break
+        moved, parent, stem = stem, stem, above
+    _link(tree, gap, resume)
+    _link(tree, last, tree.after[anchor])
+    _link(tree, anchor, node)
+
+
+@inlined
+def _pivot(tree: _Forest, arc: int, tail: int, head: int, reduced: int, flow: int, more: bool) -> None:
+    """Send `more` (or less) along `arc`, which carries `flow`, until an arc of its cycle is empty."""
+    source, target = (np.uint32(tail), np.uint32(head)) if more else (np.uint32(head), np.uint32(tail))
+    # Of the arcs that empty first, the last from the apex in the direction of travel must leave.
+    down, rise = source, target
+    down_room, rise_room = (_UNBOUNDED if more else flow), _UNBOUNDED
+    down_top = rise_top = root = np.uint32(len(tree.parent) - 1)
+    while down != rise:
+        if tree.depth[down] >= tree.depth[rise]:
+            if tree.up[down] and tree.flow[down] < down_room:
+                down_room, down_top = tree.flow[down], down
+            down = tree.parent[down]
+        else:
+            if not tree.up[rise] and tree.flow[rise] <= rise_room:
+                rise_room, rise_top = tree.flow[rise], rise
+            rise = tree.parent[rise]
+    amount = min(down_room, rise_room)
+    if amount:
+        for node, change in ((source, -amount), (target, amount)):
+            while node != down:
+                tree.flow[node] += change if tree.up[node] else -change
+                node = tree.parent[node]
+    node, top, anchor = (target, rise_top, source) if rise_room <= down_room else (source, down_top, target)
+    if top != root:
+        flow += amount if more else -amount
+        _rehang(tree, node, top, anchor, arc, flow, node == tail, reduced if node == tail else -reduced)
+
+
+@inlined
+def _descend(net: Network, tree: _Forest, cost: Ints, low: int, begin: int, end: int, pivots: int) -> int:
+    """Pivot until no arc from `begin` to `end` between nodes from `low` on improves. Returns pivots left."""
+    block = max(16, int(math.sqrt(end - begin)))
+    at, clean = begin, 0
+    while clean < end - begin and pivots >= 0:
+        stop = min(at + block, end)
+        best, entering = 0, 0
+        for k in range(at, stop):
+            arc = np.uint32(k)
+            reduced = cost[arc] - tree.potential[net.tail[arc]] + tree.potential[net.head[arc]]
+            if reduced < best and min(net.tail[arc], net.head[arc]) >= low:
+                best, entering = reduced, k
+        if best:
+            _pivot(tree, entering, net.tail[entering], net.head[entering], best, 0, True)
+            clean, pivots = 0, pivots - 1
+        else:
+            clean += stop - at
+        at = stop if stop < end else begin
+    return pivots
+
+
+@inlined
+def _open(net: Network, tree: _Forest, pending: Ints, low: int, high: int) -> None:
+    """Start a stretch afresh: its flow goes through the root, at a cost that drives it out again."""
+    for arc in range(net.first[low], net.first[high]):
+        tail, head = net.tail[arc], net.head[arc]
+        if pending[arc] and min(tail, head) >= low:
+            tree.flow[tail] += pending[arc]
+            tree.flow[head] += pending[arc]
+            tree.up[head], tree.potential[head], pending[arc] = False, -(1 << _BITS), 0
+
+
+@inlined
+def _join(net: Network, tree: _Forest, cost: Ints, pending: Ints, low: int, seam: int, high: int) -> None:
+    """Bring the flow that crosses `seam` into the basis."""
+    for arc in range(net.first[seam], net.first[high]):
+        tail, head = net.tail[arc], net.head[arc]
+        if pending[arc] and min(tail, head) >= low:
+            reduced = cost[arc] - tree.potential[tail] + tree.potential[head]
+            _pivot(tree, arc, tail, head, reduced, pending[arc], reduced < 0)
+            pending[arc] = 0
+
+
+@inlined
+def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: int, pivots: int) -> None:
+    """Make `tree` an optimal basis, from stretches of `length` nodes and the feasible flow `pending`."""
+    nodes = len(net.state)
+    for node in range(nodes + 1):
+        tree.parent[node], tree.flow[node], tree.up[node] = nodes, 0, True
+        tree.depth[node], tree.potential[node] = node < nodes, 0
+        _link(tree, node, node + 1 if node < nodes else 0)
+    for low in range(0, nodes, length):
+        high = min(low + length, nodes)
+        _open(net, tree, pending, low, high)
+        pivots = _descend(net, tree, cost, low, net.first[low], net.first[high], pivots)
+    while length < nodes:
+        for seam in range(length, nodes, 2 * length):
+            low, high = seam - length, min(seam + length, nodes)
+            _join(net, tree, cost, pending, low, seam, high)
+            radius, left, right = 32 + 4 * net.reach, seam, seam
+            while left > low or right < high:  # what can improve is mostly near the seam
+                left, right = max(low, seam - radius), min(high, seam + radius)
+                pivots = _descend(net, tree, cost, low, net.first[left], net.first[right], pivots)
+                radius *= 4
+        length *= 2
+
+
+@kernel
+def both_ends(
+    start: int,
+    stop: int,
+    net: Network,
+    payoffs: Floats,
+    feasible_flows: Ints,
+    unit: float,
+    pivots: int,
+    flows: Floats,
+    potentials: Floats,
+) -> None:
+    """Minimise ± `payoffs` (1 or B, 1 or 2, E) over flows with the marginals of `feasible_flows` (B,E).
+
+    Task 2b is the lower end of item b and task 2b + 1 its upper end. Fills `flows` (B,2,E), which must be
+    zero, and `potentials` (B,2,N), both in the relation's order. After `pivots` pivots a task stops where it
+    is, and the certificate check refuses it.
+    """
+    nodes = len(net.state)
+    links, wide = np.empty((4, nodes + 1), np.uint32), np.empty((3, nodes + 1), np.int64)
+    up = np.empty(nodes + 1, np.bool_)
+    tree = _Forest(links[0], links[1], wide[0], up, wide[1], links[2], links[3], wide[2])
+    cost, pending = np.empty(len(net.edge), np.int64), np.empty(len(net.edge), np.int64)
+    for task in range(start, stop):
+        item, end = divmod(task, 2)
+        payoff = payoffs[item % len(payoffs), end % payoffs.shape[1]]
+        largest, ties = 1e-280, 0
+        for edge in range(len(payoff)):
+            largest = max(largest, abs(payoff[edge]))
+            ties += payoff[edge] == payoff[edge - 1]
+        # A power of two that keeps the sum of costs along any path below the cost of the root.
+        scale = math.ldexp(1.0, _BITS - math.frexp(largest)[1] - math.frexp(nodes)[1])
+        for arc in range(len(cost)):
+            cost[arc] = np.rint(payoff[net.edge[arc]] * (-scale if end else scale))
+            pending[arc] = feasible_flows[item, arc]
+        # Tied costs make long chains of pivots, which short stretches cut; otherwise seams cost more.
+        length = (32 + 4 * net.reach) * (1 if 4 * ties > len(cost) else 8)
+        _optimise(net, tree, cost, pending, length, pivots)
+        for node in range(nodes):
+            if tree.parent[node] != nodes:
+                flows[item, end, net.edge[tree.arc[node]]] = tree.flow[node] * unit
+            signed = scale if net.is_row[node] else -scale
+            potentials[item, end, net.state[node]] = tree.potential[node] / signed

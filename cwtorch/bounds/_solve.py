@@ -1,0 +1,67 @@
+"""Sends a query's programs to a solver, and its answers to the certificate check."""
+
+import numpy as np
+
+from cwtorch.bounds._certificate import TOLERANCE, certify
+from cwtorch.bounds._flow import ROUNDING, Transport
+from cwtorch.bounds._inputs import Floats, choice, whole
+from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds._query import Query, refuse_large_program
+from cwtorch.bounds.errors import SolverError
+from cwtorch.errors import InputError
+
+
+class Solver:
+    """The programs of `query` for marginals from `low` to `high`, ready for any payoff.
+
+    Args:
+        rounding: the deficiency that the marginals' dtype can cause in a feasible program.
+
+    Attributes:
+        hall: the maximum flow under the relation, with the deficiency.
+        feasible: (B,) whether the budget covers that deficiency.
+        shortfall: (B,) how far it falls short, within `rounding`, where it is taken to.
+    """
+
+    def __init__(
+        self,
+        query: Query,
+        low: Floats,
+        high: Floats,
+        rounding: float = 0.0,
+        name: str = "auto",
+        max_iterations: int | None = None,
+    ) -> None:
+        choice("solver", name, ("auto", "simplex", "pot", "highs"))
+        if name in ("simplex", "pot") and len(query.weights):
+            raise InputError(f"solver is {name!r}, which takes no budget or constraints. Pass 'highs'.")
+        self.name = name if name != "auto" else "highs" if len(query.weights) else "simplex"
+        if self.name == "highs":
+            refuse_large_program(len(query.support))
+        self.max_iterations = 2**62 if max_iterations is None else whole("max_iterations", max_iterations, 1)
+        self.query, self.program = query, Program(query.support, low, high, query.weights, query.limits)
+        self.hall = Transport(query.relation, low, high)
+        lacking = (self.hall.deficiency - query.budgets).clip(min=0)
+        self.feasible = lacking <= max(rounding, ROUNDING)
+        self.shortfall = np.where(self.feasible, lacking, 0)
+
+    def __call__(self, payoffs: Floats, tolerance: Floats | float = TOLERANCE) -> tuple[Floats, Answer]:
+        """The proved ends (B,2) for `payoffs` (1 or B, 1 or 2, E), and the answer that proves them."""
+        program, payoffs = self.program, np.ascontiguousarray(payoffs)
+        hard = program.support is self.query.relation
+        if self.name != "highs":
+            transport = self.hall if hard else Transport(program.support, program.low, program.high)
+            answer = transport.solve(payoffs, self.feasible, self.name, self.max_iterations)
+        else:
+            from cwtorch.bounds import _convex
+
+            # HiGHS would call a rounding error infeasible, so it gets what the maximum flow could place.
+            if hard and program.exact:
+                program = program._replace(low=self.hall.carried, high=self.hall.carried)
+            elif self.query.budgeted:
+                program = program._replace(limits=program.limits.copy())
+                program.limits[:, 0] += self.shortfall
+            answer = _convex.solve(program, payoffs, self.feasible, self.max_iterations)
+            if not self.query.constrained and (answer.feasible != self.feasible).any():
+                raise SolverError("HiGHS calls a program infeasible for which a feasible flow is known.")
+        return certify(self.program, payoffs, answer, self.shortfall, tolerance), answer

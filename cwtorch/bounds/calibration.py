@@ -1,0 +1,81 @@
+"""Exact binomial limits, and the violation budget that held-out matched pairs support."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cwtorch.bounds import _inputs
+from cwtorch.bounds._inputs import Floats
+from cwtorch.errors import InputError
+
+
+def clopper_pearson(hits: Any, trials: Any, tail: float) -> tuple[Floats, Floats]:
+    """Limits (21) and (22) for a binomial probability. Each is wrong with probability at most `tail`."""
+    from scipy.special import betainccinv, betaincinv
+
+    low = np.where(hits > 0, betaincinv(np.maximum(hits, 1), trials - hits + 1, tail), 0.0)
+    high = np.where(hits < trials, betainccinv(hits + 1, np.maximum(trials - hits, 1), tail), 1.0)
+    return low, high
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A calibrated budget. Pass it as `budget=`, and a confidence interval takes `beta` off its level.
+
+    Attributes:
+        mass: at least the true mass outside the relation, with probability 1 − `beta`.
+        rate: the share of violations observed, weighted by stratum.
+        pairs: how many pairs it rests on.
+    """
+
+    mass: float
+    beta: float
+    rate: float
+    pairs: int
+
+    def __float__(self) -> float:
+        return self.mass
+
+
+def calibrate_budget(
+    violated: Any, beta: float = 0.05, *, strata: Any = None, weights: Mapping[Any, float] | None = None
+) -> Budget:
+    """An upper confidence limit for the mass of true pairs that break a relation.
+
+    The pairs must be truly matched, from independent units, and unused in building the relation. Pooled, the
+    limit is Clopper–Pearson's. By stratum it is Σ wₛ·uₛ, with each of the S limits uₛ taken at β/S.
+
+    Args:
+        violated: (N,) booleans, such as `~relation.contains(features0, features1)` or `~verdict.accepted`.
+        strata: (N,) labels, for a panel whose number of pairs per stratum was fixed by design.
+        weights: each stratum's share of the population; by default its share of the panel.
+
+    >>> round(calibrate_budget([False] * 10).mass, 4)
+    0.2589
+    """
+    beta, broken = _inputs.probability("beta", beta, closed=False), _inputs.array("violated", violated)
+    if broken.ndim != 1 or not len(broken) or not np.isin(broken, (0, 1)).all():
+        raise InputError("violated is not a flat list of booleans. Pass one for each held-out pair.")
+    if strata is None and weights is not None:
+        raise InputError("weights was given without strata. Pass the stratum of each pair too.")
+    labels = (
+        [0] * len(broken) if strata is None else strata.tolist() if isinstance(strata, Tensor) else strata
+    )
+    if np.shape(labels) != broken.shape or any(label != label for label in labels):
+        raise InputError(f"strata is not {len(broken)} labels. Pass one for each pair, and none that is NaN.")
+    names: dict[Hashable, int] = {
+        name: k for k, name in enumerate(dict.fromkeys([*labels, *(weights or ())]))
+    }
+    codes = np.array([names[label] for label in labels])
+    trials, hits = np.bincount(codes, minlength=len(names)), np.bincount(codes, broken, len(names))
+    shares = trials / len(broken)
+    if weights is not None:
+        if absent := [name for name in names if name not in weights]:
+            raise InputError(f"weights lacks the stratum {absent[0]!r}. Give each stratum its share.")
+        shares = _inputs.marginal("weights", [weights[name] for name in names])[0].numpy()
+    limits = clopper_pearson(hits, trials, beta / len(names))[1]  # 1 for a stratum with no pairs
+    rate = shares @ (hits / trials.clip(min=1))
+    return Budget(min(float(shares @ limits), 1.0), beta, float(rate), len(broken))

@@ -1,0 +1,108 @@
+"""Named payoffs h(y, y′). Each is a function of two index tensors, and the first four also go by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cwtorch.bounds._inputs import Ints, choice, tensor, whole
+from cwtorch.errors import InputError
+
+__all__ = ["change_in", "harm", "improvement", "mean_change", "no_change", "transition"]
+
+Payoff = Callable[[Tensor, Tensor], Tensor]
+
+
+def improvement(y0: Tensor, y1: Tensor) -> Tensor:
+    """P(Y₁ > Y₀)."""
+    return y1 > y0
+
+
+def harm(y0: Tensor, y1: Tensor) -> Tensor:
+    """P(Y₁ < Y₀)."""
+    return y1 < y0
+
+
+def no_change(y0: Tensor, y1: Tensor) -> Tensor:
+    """P(Y₁ = Y₀)."""
+    return y1 == y0
+
+
+def mean_change(y0: Tensor, y1: Tensor) -> Tensor:
+    """E[Y₁ − Y₀], in steps between states. The marginals fix it, unless it is conditional."""
+    return y1 - y0
+
+
+def change_in(values: Any) -> Payoff:
+    """E[v(Y₁) − v(Y₀)], for one value per state."""
+    scores = tensor("values", values).double()
+
+    def payoff(y0: Tensor, y1: Tensor) -> Tensor:
+        if scores.ndim != 1 or (len(y0) and max(y0.max(), y1.max()) >= len(scores)):
+            raise InputError(f"values has shape {tuple(scores.shape)}. Pass one value for each state.")
+        return scores.to(y0.device)[y1] - scores.to(y0.device)[y0]
+
+    return payoff
+
+
+class transition:  # lower case, as it is used like the functions beside it
+    """P(Y₀ = source, Y₁ = target)."""
+
+    def __init__(self, source: int, target: int) -> None:
+        self.source, self.target = whole("source", source, least=0), whole("target", target, least=0)
+
+    def __call__(self, y0: Tensor, y1: Tensor) -> Tensor:
+        return (y0 == self.source) & (y1 == self.target)
+
+
+NAMED: dict[str, Payoff] = {
+    "improvement": improvement,
+    "harm": harm,
+    "no-change": no_change,
+    "mean-change": mean_change,
+}
+
+
+def evaluate(
+    payoff: Any,
+    rows: Ints,
+    cols: Ints,
+    shape: tuple[int, int],
+    device: torch.device,
+    name: str = "payoff",
+    finite: bool = True,
+) -> Tensor:
+    """(...,E) a matrix, function or name at the cells (rows, cols), in float64 on the CPU, with its graph."""
+    if isinstance(payoff, str):
+        choice(name, payoff.replace("_", "-"), NAMED)
+        payoff = NAMED[payoff.replace("_", "-")]
+    if isinstance(payoff, transition) and (payoff.source >= shape[0] or payoff.target >= shape[1]):
+        cell = (payoff.source, payoff.target)
+        raise InputError(f"{name} is the transition {cell}, but the states are {shape}. Number them from 0.")
+    if callable(payoff):
+        values = tensor(name, payoff(*(torch.from_numpy(index.copy()).to(device) for index in (rows, cols))))
+        if values.shape[-1:] != (len(rows),):
+            raise InputError(
+                f"{name} returned shape {tuple(values.shape)} for {len(rows)} pairs of states. "
+                "Return one value per pair, as (E,) or (B,E)."
+            )
+    else:
+        values = tensor(name, payoff)
+        if values.shape[-2:] != shape:
+            raise InputError(
+                f"{name} has shape {tuple(values.shape)}, but the regimes have {shape} states. "
+                "Pass (K0,K1), (B,K0,K1), a function of two index tensors, or a name."
+            )
+        values, cells = values.flatten(-2), rows * shape[1] + cols
+        if len(cells) != values.shape[-1] or (np.diff(cells) != 1).any():
+            values = values.index_select(-1, torch.from_numpy(cells).to(values.device))
+    values = values.to("cpu", torch.float64)
+    if finite and not (good := np.isfinite(values.detach().numpy())).all():
+        edge = np.nonzero(~good)[-1][0]
+        raise InputError(
+            f"{name} is not finite at ({rows[edge]}, {cols[edge]}). "
+            "Pass finite values, and forbid a cell with a Relation, not with a large cost."
+        )
+    return values

@@ -1,0 +1,175 @@
+"""The sharp interval of Theorem 6, with its proof and its gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cwtorch.bounds import _inputs
+from cwtorch.bounds._certificate import TOLERANCE
+from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, with_marginals
+from cwtorch.bounds._solve import Solver
+from cwtorch.bounds.hall import require_feasible
+from cwtorch.bounds.relation import Relation
+from cwtorch.errors import InputError
+
+T = TypeVar("T")
+
+LEAST_GIVEN = 1e-9
+"""The least probability that can be conditioned on before rounding shows in the result."""
+
+
+class Ends(NamedTuple, Generic[T]):
+    lower: T
+    upper: T
+
+
+@dataclass(frozen=True, eq=False)
+class SharpBounds(Assumptions):
+    """The identified interval. Leading dimensions are the batch; an infeasible item holds NaN.
+
+    Attributes:
+        lower, upper: (...) float64, differentiable in the payoff and the marginals.
+        feasible: (...) whether any coupling meets the restrictions.
+        deficiency: (...) the Hall deficiency of the relation.
+        support: the cells that could carry mass: the relation, or every cell under a budget.
+        flows: for each end, (...,E) the attaining coupling on the cells of `support`.
+        potentials: for each end, (f, g) with f(y) + g(y′) ≤ h(y, y′) on the relation (≥ for the upper end).
+            The end equals f·μ₀ + g·μ₁, less (for the upper end, plus) `budget_prices` times the budget.
+            With constraints, their own terms are missing from both statements.
+        budget_prices: for each end, (...) how fast it moves outward as the budget grows from a value above 0.
+    """
+
+    lower: Tensor
+    upper: Tensor
+    feasible: Tensor
+    deficiency: Tensor
+    support: Relation = field(repr=False)
+    flows: Ends[Tensor] = field(repr=False)
+    potentials: Ends[tuple[Tensor, Tensor]] = field(repr=False)
+    budget_prices: Ends[Tensor] = field(repr=False)
+
+    @cached_property
+    def plans(self) -> Ends[Tensor]:
+        """For each end, (...,K₀,K₁) the attaining coupling. It has no gradient: see `CouplingLayer`."""
+        shape = (2, *self.lower.shape, *self.support.shape)
+        if math.prod(shape) > 2 * MAX_BATCH_CELLS:
+            raise InputError(
+                f"dense plans would have {math.prod(shape):,} cells. Read `flows` and `support`."
+            )
+        plans = self.lower.new_zeros(shape)
+        plans[..., torch.tensor(self.support.rows), torch.tensor(self.support.cols)] = torch.stack(self.flows)
+        plans[:, ~self.feasible] = math.nan
+        return Ends(*plans)
+
+
+class _Envelope(torch.autograd.Function):
+    """Optimal values, whose derivatives are the potentials and the plan."""
+
+    @staticmethod
+    def forward(ctx: Any, masses: Tensor, payoff: Tensor, ends: Tensor, *slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(*slopes)
+        return ends.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        def pulled(slope: Tensor) -> Tensor:
+            return (grad[:, :1] * slope[:, 0]).addcmul_(grad[:, 1:], slope[:, 1])
+
+        needed = zip(ctx.needs_input_grad, ctx.saved_tensors, strict=False)
+        return *(pulled(slope) if need else None for need, slope in needed), None, None, None
+
+
+def sharp_bounds(
+    mu0: Any,
+    mu1: Any,
+    payoff: Any,
+    relation: Relation | None = None,
+    budget: Any = 0.0,
+    *,
+    given: Any = None,
+    constraints: Sequence[Constraint] = (),
+    on_infeasible: str = "raise",
+    solver: str = "auto",
+    max_iterations: int | None = None,
+) -> SharpBounds:
+    """The least and greatest Σ h(y, y′)·π(y, y′) over couplings π of the marginals, (16) and (17).
+
+    Args:
+        mu0, mu1: (K₀,) and (K₁,) laws of the feature in the two regimes, or batches of them.
+        payoff: h, as (K₀,K₁), (B,K₀,K₁), a function of two index tensors, or a name such as "improvement".
+        relation: the admissible pairs of states; None for all.
+        budget: the mass allowed outside the relation: a number, a batch, or a calibrated `Budget`.
+        given: condition on Y₀ being one of these states: their numbers, or a (K₀,) or (B,K₀) boolean mask.
+        constraints: further linear knowledge about π.
+        on_infeasible: "raise", or "flag" to give such items `feasible=False`, NaN and no gradient.
+            Flagging also covers an item whose `given` states have no mass.
+        solver: "simplex" or "pot" for pure flows, "highs" for any program, or "auto".
+        max_iterations: pivots allowed for one end.
+
+    Raises:
+        InfeasibleError: no coupling meets the restrictions.
+        SolverError: an answer could not be proved.
+
+    >>> b = sharp_bounds([0.55, 0.35, 0.10], [0.2, 0.5, 0.3], "improvement", Relation.band(3, 1))
+    >>> round(b.lower.item(), 6), round(b.upper.item(), 6)
+    (0.55, 0.7)
+    """
+    _inputs.choice("on_infeasible", on_infeasible, ("raise", "flag"))
+    query, masses, rounding = with_marginals(mu0, mu1, payoff, relation, budget, given, constraints)
+    known, k0 = masses.detach().numpy(), query.shape[0]
+    solve = Solver(query, known, known, rounding, solver, max_iterations)
+    if on_infeasible == "raise":
+        require_feasible(solve, solve.feasible)
+
+    share = torch.ones(len(known), 1, dtype=torch.float64)
+    if query.given is not None:
+        share = (masses[:, :k0] * _inputs.flat(query.given, query.batch)).sum(1, keepdim=True)
+        mass = share.detach().numpy()[:, 0]
+        slight = mass < np.maximum(LEAST_GIVEN, 1e4 * solve.shortfall)
+        if on_infeasible == "raise":
+            remedy = "That is zero, or lost in rounding. Condition on states that occur."
+            _inputs.refuse_entries("the mass of given", mass, slight, remedy)
+        solve.feasible &= ~slight
+        share = share.where(torch.from_numpy(~slight)[:, None], 1.0)
+    divisor = share.detach().numpy()
+    ends, answer = solve(query.payoff.detach().numpy()[:, None], (1e-5 * divisor).clip(max=TOLERANCE))
+    if on_infeasible == "raise":
+        require_feasible(solve, answer.feasible)
+
+    flows, potentials, lost = answer.flows, answer.potentials, ~answer.feasible
+    potentials[:, 1] *= -1
+    flows[lost] = potentials[lost] = 0
+    values = torch.from_numpy(ends)
+    if masses.requires_grad or query.payoff.requires_grad:
+        slopes = torch.from_numpy(potentials), torch.from_numpy(flows)
+        values = _Envelope.apply(masses, query.payoff.expand(len(known), -1), values, *slopes)
+    values = (values / share).masked_fill(torch.from_numpy(lost)[:, None], math.nan)
+
+    divisor = np.where(lost[:, None], math.nan, divisor)
+    if lost.any():
+        flows = np.where(lost[:, None, None], math.nan, flows)
+    f, g = (_ends(query, part) for part in np.split(potentials / divisor[..., None], [k0], axis=-1))
+    prices = (answer.prices[..., 0] if query.budgeted else np.zeros_like(ends)) / divisor
+    lower, upper = _ends(query, values)
+    return SharpBounds(
+        *query.assumptions(),
+        lower,
+        upper,
+        query.shaped(answer.feasible),
+        query.shaped(solve.hall.deficiency),
+        query.support,
+        _ends(query, flows),
+        Ends((f.lower, g.lower), (f.upper, g.upper)),
+        _ends(query, prices),
+    )
+
+
+def _ends(query: Query, values: Any) -> Ends[Tensor]:
+    return Ends(query.shaped(values[:, 0]), query.shaped(values[:, 1]))

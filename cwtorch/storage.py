@@ -22,9 +22,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a hidden sibling of `path` to write; it replaces `path` only once it is whole and on disk."""
     target = Path(path)
     if not target.parent.is_dir():
-        raise InputError(
-            f"cannot write {target}: the folder {target.parent} does not exist. Create it first."
-        )
+        raise InputError(f"cannot write {target}: the folder {target.parent} does not exist. Create it first.")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield draft
@@ -45,9 +43,7 @@ def fingerprint(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str
     return digest.hexdigest()
 
 
-def save(
-    path: PathLike, kind: str, version: int, config: Mapping[str, Any], tensors: Mapping[str, Tensor]
-) -> None:
+def save(path: PathLike, kind: str, version: int, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write a safetensors file whose `cwtorch` metadata entry holds kind, version, config and checksum."""
     import safetensors.torch
 

@@ -1,13 +1,17 @@
 """How Numba kernels are compiled and spread over threads.
 
 `parallel=True` kills forked DataLoader workers and changes torch's thread count, so kernels are serial,
-release the GIL, and run over ranges of rows on a pool of our own.
+release the GIL, and run over ranges of rows on torch's own threads. A second pool would share the cores with
+those threads, which spin for milliseconds after every torch operation.
 """
 
+import ctypes
+import hashlib
 import os
+import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,9 +22,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 THREAD_WORK = 1 << 18
 """Elementary operations below which waking a thread costs more than it saves."""
 
+_PROCESS = os.getpid()
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.py_object)
+
 
 def kernel(function: F, **options: Any) -> F:
-    """Compile `function` on first use, without the GIL, and keep the result on disk where that is possible."""
+    """Compile `function` on first use, without the GIL, and keep the result on disk if possible."""
     options = {"nogil": True, "error_model": "numpy", **options}
     try:
         return cast(F, numba.njit(cache=True, **options)(function))
@@ -28,13 +35,40 @@ def kernel(function: F, **options: Any) -> F:
         return cast(F, numba.njit(**options)(function))
 
 
+def inlined(function: F) -> F:
+    """A piece of a kernel. It is always inlined, so flags that its caller holds constant cost nothing."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    return cast(F, numba.njit(forceinline=True, **options)(function))
+
+
+def specialised(factory: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
+    """Turn a function that builds a kernel around constants into one that gives it compiled, once.
+
+    Each variant gets a cache file of its own, because processes that add to a shared one can swap entries.
+    Its name also covers the sources that the kernel inlines, whose changes Numba would not notice.
+    """
+
+    @cache
+    def build(*constants: object) -> Callable[..., None]:
+        function = factory(*constants)
+        sources = [
+            *Path(__file__).parent.glob("*.py"),
+            *Path(factory.__code__.co_filename).parent.glob("*.py"),
+        ]
+        key = repr(constants).encode() + b"".join(source.read_bytes() for source in sorted(sources))
+        function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key).hexdigest()[:16]}"
+        return kernel(function, no_cfunc_wrapper=True, _nrt=False)
+
+    return build
+
+
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="cwtorch")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
+def _parallel_for() -> Any:
+    """`torch_parallel_for`, from torch's stable C interface."""
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
+    function.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task, ctypes.py_object]
+    return function
 
 
 def run_ranges(function: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
@@ -42,14 +76,21 @@ def run_ranges(function: Callable[..., None], count: int, work: int, *arguments:
 
     `work` estimates the elementary operations of all rows together, and decides how many threads to use.
     """
-    threads = min(torch.get_num_threads(), count, work // THREAD_WORK)
-    if threads <= 1:
+    threads = min(count, work // THREAD_WORK)
+    # A forked child inherits OpenMP's record of its threads, but not the threads.
+    if threads <= 1 or torch.get_num_threads() == 1 or os.getpid() != _PROCESS:
         function(0, count, *arguments)
         return
-    edges = [count * k // threads for k in range(threads + 1)]
-    others = [_pool().submit(function, edges[k], edges[k + 1], *arguments) for k in range(1, threads)]
+    errors: list[BaseException] = []
+    _parallel_for()(0, count, count // threads, _task, (function, arguments, errors))
+    if errors:
+        raise errors[0]
+
+
+@_Task
+def _task(start: int, stop: int, job: Any) -> None:
+    function, arguments, errors = job
     try:
-        function(0, edges[1], *arguments)
-    finally:
-        for other in others:
-            other.result()
+        function(start, stop, *arguments)
+    except BaseException as error:  # it cannot cross the C frames, so the caller raises it
+        errors.append(error)

@@ -1,0 +1,329 @@
+"""The auditor: an atlas, roles, a loss and a threshold, applied to batches of pairs."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cwtorch import storage
+from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses
+from cwtorch.audit import calibration, images, search
+from cwtorch.audit.actions import action_indices
+from cwtorch.audit.costs import Comparison, checked_loss
+from cwtorch.audit.roles import Roles
+from cwtorch.audit.scope import check_roles, checked_free, scope_of
+from cwtorch.audit.verdict import Evidence, Verdict, checked_exceptions, decide
+from cwtorch.checks import described, number, whole_number
+from cwtorch.errors import InputError
+from cwtorch.memo import Memo
+
+FORMAT = 1
+CHUNK_CELLS = 1 << 26
+"""A batch is audited in parts of at most this many costs."""
+CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
+"""The same for values of the edit, where an atlas renders images."""
+
+
+class Batch(NamedTuple):
+    """The checked arguments of one call."""
+
+    atlas: Atlas
+    source: Tensor
+    edited: Tensor
+    roles: Roles
+    free: Tensor | None
+    """(B,H,W)."""
+    action: Tensor | None
+    """(B,) indices into `atlas.actions`."""
+
+    @property
+    def allowed(self) -> Tensor | None:
+        """(B,Q) flags on the witnesses of each pair's requested action."""
+        return None if self.action is None else self.action[:, None] == self.atlas.owner_indices(self.action.device)
+
+    def parts(self) -> Iterator["Batch"]:
+        """The batch in pieces small enough that memory does not grow with its size."""
+        pairs, size = self.edited.shape[0], CHUNK_CELLS // (len(self.atlas.names) * len(self.roles))
+        if self.atlas.renders:
+            size = min(
+                size,
+                CHUNK_VALUES["cpu" if self.edited.is_cpu else "cuda"] // math.prod(self.edited.shape[1:]),
+            )
+        size = max(size, 1)
+        if pairs <= size:
+            yield self
+            return
+        # One split has one backward pass, where each slice would allocate a gradient for the whole batch.
+        for index, (source, edited) in enumerate(zip(self.source.split(size), self.edited.split(size), strict=True)):
+            rows = slice(index * size, (index + 1) * size)
+            free, action = (None if each is None else each[rows] for each in (self.free, self.action))
+            yield Batch(self.atlas, source, edited, self.roles[rows], free, action)
+
+
+class Auditor(torch.nn.Module):
+    """Accepts an edit if one witness of `atlas` explains all `roles` but `exceptions`, to within `threshold`.
+
+    It has no parameters or buffers: it follows its inputs' device, and a parent's `.half()` changes nothing.
+
+    Args:
+        loss, value_range, min_support: as in `regional_costs`.
+        threshold: the largest grade that is accepted. Set it here, or with `calibrate`.
+        free_margin: pixels by which a `free` mask is grown on every side.
+
+    Attributes:
+        action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of
+            these, and `threshold` is 1.
+
+    >>> import cwtorch as cw
+    >>> auditor = Auditor(cw.atlas.shifts(1), cw.grid(2, 2), threshold=0.01)
+    >>> source = torch.rand(1, 3, 16, 16)
+    >>> verdict = auditor(source, source.roll(1, dims=3))
+    >>> bool(verdict.accepted), auditor.atlas.names[verdict.witness]
+    (True, 'right 1')
+    """
+
+    def __init__(
+        self,
+        atlas: Atlas,
+        roles: Roles,
+        loss: str = "rmse",
+        exceptions: int = 0,
+        threshold: float | None = None,
+        value_range: Range = (0, 1),
+        min_support: float = 0.25,
+        free_margin: int = 0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(atlas, Atlas):
+            raise InputError(f"atlas was {described(atlas)}. Pass one from cw.atlas, such as cw.atlas.identity().")
+        check_roles(roles)
+        self.atlas, self.roles, self.loss = atlas, roles, checked_loss(loss)
+        self.exceptions = checked_exceptions(exceptions, len(roles))
+        self.threshold = None if threshold is None else number("threshold", threshold, 0)
+        self.action_thresholds: dict[str, float] | None = None
+        self.value_range = images.checked_range(value_range)
+        self.min_support = number("min_support", min_support, 0, 1)
+        self.free_margin = whole_number("free_margin", free_margin, 0)
+        self._memo = Memo()
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.atlas}, {self.roles}, loss={self.loss!r}, exceptions={self.exceptions}, threshold={self.threshold}"
+        )
+
+    def forward(
+        self,
+        source: Tensor,
+        edited: Tensor,
+        diagnostics: bool = True,
+        *,
+        action: Any = None,
+        free: Tensor | None = None,
+        roles: Roles | None = None,
+        sync: bool = True,
+    ) -> Verdict:
+        """Audit (B,C,H,W) pairs. For a stored atlas, `source` holds the witnesses (B,Q,C,H,W).
+
+        Args:
+            diagnostics: whether to compute `local`, `repair` and `blocked`, which need more of the atlas read.
+            action: the requested action, as a name or an index into `atlas.actions`; one for all, or one per pair.
+            free: (B,H,W) or (B,1,H,W); pixels other than 0 may change, and the verdict says nothing about them.
+            roles: roles for this batch, in place of the auditor's.
+            sync: whether values may be read on the host. If not, a pair that is far out of range or has an unknown
+                action index is invalid, not an error. It is off under `torch.compile` and CUDA graph capture.
+        """
+        if self.threshold is None:
+            raise InputError("this auditor has no threshold. Call calibrate(source, coherent), or pass threshold=.")
+        batch = self.batch(source, edited, action=action, free=free, roles=roles, sync=sync)
+        return self._judge(batch, number("threshold", self.threshold, 0), self._units(batch), diagnostics, sync)
+
+    def batch(
+        self,
+        source: Tensor,
+        edited: Tensor,
+        *,
+        action: Any = None,
+        free: Tensor | None = None,
+        roles: Roles | None = None,
+        sync: bool = True,
+    ) -> Batch:
+        """Check the arguments of a call."""
+        dims, roles = self.atlas.source_dims, self.roles if roles is None else roles
+        images.check_pairs("source" if dims == 4 else "witnesses", source, dims, edited, self.value_range)
+        check_roles(roles, edited)
+        checked_exceptions(self.exceptions, len(roles))
+        atlas = self.atlas.suited_to(source)
+        if action is not None:
+            action = action_indices(action, atlas.actions, edited.shape[0], edited.device, sync)
+        return Batch(atlas, source, edited, roles, checked_free(free, edited), action)
+
+    def evidence(self, batch: Batch) -> Evidence:
+        """Every cost of a batch, differentiable and in the threshold's units, and what else a verdict needs."""
+        return self._evidence(batch, self._units(batch))
+
+    def costs(
+        self, source: Tensor, edited: Tensor, *, free: Tensor | None = None, roles: Roles | None = None
+    ) -> Tensor:
+        """The whole table of costs (B,Q,M), differentiable and in the threshold's units."""
+        batch = self.batch(source, edited, free=free, roles=roles)
+        costs, _, _, stray, _ = self.evidence(batch)
+        assert stray is not None
+        if not images.may_sync(True, stray):
+            return torch.where(stray[:, None, None], torch.nan, costs)
+        self._refuse_strays(batch, stray)
+        return costs
+
+    def _units(self, batch: Batch) -> Tensor | None:
+        """The divisor (Q,1) of each witness's costs: its action's threshold."""
+        if self.action_thresholds is None:
+            return None
+        atlas, by_action = batch.atlas, self.action_thresholds
+        if tuple(by_action) != atlas.actions:
+            raise InputError(
+                f"the auditor was calibrated for the actions {list(by_action)}, but now has {list(atlas.actions)}. Pass the same witnesses, or calibrate again."
+            )
+        dtype, device = images.working_dtype(batch.source, batch.edited), batch.edited.device
+        values = tuple(by_action.values())
+        return self._memo.get(
+            (values, atlas.owners, dtype, device),
+            lambda: torch.tensor([[values[owner]] for owner in atlas.owners], dtype=dtype, device=device),
+        )
+
+    def _comparison(self, batch: Batch) -> Comparison:
+        """The batch with its scope, and with the witnesses themselves unless the atlas has to render them."""
+        atlas, source, edited, roles, free, _ = batch
+        dtype = images.working_dtype(source, edited)
+        scope = scope_of(roles, edited, dtype, free, self.min_support, self.free_margin, atlas)
+        witnesses = (
+            Witnesses(source[:, None]) if atlas.renders else next(atlas.witnesses(source, self.value_range, dtype))
+        )
+        return Comparison(edited, witnesses, scope, self.loss, self.value_range)
+
+    def _evidence(self, batch: Batch, units: Tensor | None, comparison: Comparison | None = None) -> Evidence:
+        comparison = self._comparison(batch) if comparison is None else comparison
+        costs, stray = comparison.costs()
+        if batch.atlas.renders:  # that checked the range of the source; a rendered witness may lie anywhere
+            groups = batch.atlas.witnesses(batch.source, self.value_range, costs.dtype)
+            costs = torch.cat([comparison._replace(witnesses=group).costs()[0] for group in groups], 1)
+        return Evidence(
+            costs if units is None else costs / units,
+            comparison.scope.active,
+            comparison.scope.audited,
+            stray,
+        )
+
+    def _judge(self, batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, sync: bool) -> Verdict:
+        verdicts, strays = [], []
+        for part in batch.parts():
+            comparison, allowed = self._comparison(part), part.allowed
+            if search.pays(comparison, self.exceptions):
+                evidence = search.search(comparison, units, allowed, threshold, self.exceptions, diagnostics)
+            else:
+                evidence = self._evidence(part, units, comparison)
+            verdicts.append(decide(evidence, allowed, threshold, self.exceptions, diagnostics))
+            assert evidence.stray is not None
+            strays.append(evidence.stray)
+        if images.may_sync(sync, batch.edited):
+            self._refuse_strays(batch, strays[0] if len(strays) == 1 else torch.cat(strays))
+        return verdicts[0] if len(verdicts) == 1 else Verdict.cat(verdicts)
+
+    def _refuse_strays(self, batch: Batch, stray: Tensor) -> None:
+        if stray.any():
+            name = "source" if batch.source.dim() == 4 else "witnesses"
+            raise images.range_error(stray, {name: batch.source, "edited": batch.edited}, self.value_range)
+
+    @torch.no_grad()
+    def calibrate(
+        self,
+        source: Tensor | Iterable[Mapping[str, Any]],
+        coherent: Tensor | None = None,
+        coverage: float = 0.975,
+        unit: Any = None,
+        *,
+        action: Any = None,
+        free: Tensor | None = None,
+        roles: Roles | None = None,
+    ) -> "Auditor":
+        """Set the threshold so that a new coherent pair is accepted with probability at least `coverage`.
+
+        The pairs must be known to be coherent. An editor's own output would pass by construction.
+
+        Args:
+            source: sources, or an iterable of mappings with `source`, `coherent` (or `edited`), and optionally
+                `unit`, `action`, `free` and `roles`.
+            unit: an identifier per pair, such as its patient or object. The guarantee is then per unit.
+            action: if given, `requested` is calibrated, and each action gets its own entry in `action_thresholds`.
+
+        Raises:
+            InputError: a pair is invalid, or there are too few. The auditor is then unchanged.
+        """
+        share = calibration.checked_coverage(coverage)
+        given = {"coherent": coherent, "unit": unit, "action": action, "free": free, "roles": roles}
+        grades: list[float] = []
+        units: list[Hashable] = []
+        owners: list[int] = []
+        for each in calibration.batches(source, given):
+            batch = self.batch(
+                each["source"],
+                each["coherent"],
+                action=each["action"],
+                free=each["free"],
+                roles=each["roles"],
+            )
+            verdict = self._judge(batch, 0.0, None, False, True)
+            grades += calibration.finite_grades(verdict, len(grades))
+            units += [] if each["unit"] is None else calibration.checked_units(each["unit"], len(verdict))
+            owners += [] if batch.action is None else batch.action.tolist()
+        actions = batch.atlas.actions if owners else ()
+        self.threshold, self.action_thresholds = calibration.thresholds(grades, units, owners, actions, share)
+        return self
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """JSON and tensors that say everything about the auditor, callables aside."""
+        config: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS}
+        config["action_thresholds"] = self.action_thresholds and list(self.action_thresholds.items())
+        tensors = {}
+        for name, part in (("atlas", self.atlas), ("roles", self.roles)):
+            config[name], own = part.state()
+            tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
+        return config, tensors
+
+    def fingerprint(self) -> str:
+        """A hash that changes with any setting, threshold, role or witness. It cannot see into callables."""
+        return storage.fingerprint(*self.state())
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write a safetensors file, whole or not at all."""
+        storage.save(path, "auditor", FORMAT, *self.state())
+
+    @classmethod
+    def load(cls, path: storage.PathLike, transforms: Callables | None = None) -> "Auditor":
+        """Read a saved auditor. A `from_transforms` atlas needs its `transforms` again, under the same names."""
+        config, tensors = storage.load(path, "auditor", FORMAT)
+
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+        atlas = Atlas.restore(config["atlas"], under("atlas."), transforms)
+        auditor = cls(
+            atlas,
+            Roles.restore(config["roles"], under("roles.")),
+            **{name: config[name] for name in _SETTINGS},
+        )
+        auditor.action_thresholds = config["action_thresholds"] and dict(config["action_thresholds"])
+        return auditor
+
+    def get_extra_state(self) -> Tensor:
+        """The thresholds, so that a parent module's checkpoint keeps a calibration."""
+        values = [] if self.threshold is None else [self.threshold, *(self.action_thresholds or {}).values()]
+        return torch.tensor(values, dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.threshold, *by_action = state.tolist() or [None]
+        actions = self.atlas.actions or [str(index) for index in range(len(by_action))]
+        self.action_thresholds = dict(zip(actions, by_action, strict=True)) if by_action else None
+
+
+_SETTINGS = ("loss", "exceptions", "threshold", "value_range", "min_support", "free_margin")

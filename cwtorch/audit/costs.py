@@ -1,0 +1,111 @@
+"""Regional costs: how far each witness is from the edit in each role."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cwtorch.atlas.base import Range, Witnesses
+from cwtorch.audit import images
+from cwtorch.audit.roles import Roles
+from cwtorch.audit.scope import Scope, check_roles, checked_free, scope_of
+from cwtorch.checks import number
+from cwtorch.errors import InputError
+from cwtorch_kernels.costs.op import costs_op
+
+LOSSES = ("rmse", "mae", "max")
+
+
+def checked_loss(loss: Any) -> str:
+    if loss not in LOSSES:
+        raise InputError(f"loss was {loss!r}. Pass one of {', '.join(map(repr, LOSSES))}.")
+    return str(loss)
+
+
+class Comparison(NamedTuple):
+    """A batch of edits and their witnesses, ready for the cost kernel."""
+
+    edited: Tensor
+    witnesses: Witnesses
+    scope: Scope
+    loss: str
+    value_range: Range
+
+    def costs(self, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Costs (B,Q,M), which are 0 outside `wanted`; and which pairs (B,) are far out of range."""
+        (members, boxes, table, _), keep, support, *_ = self.scope
+        pictures, warps, whole = self.witnesses
+        levels = images.levels(self.edited, pictures, self.value_range)
+        return costs_op(
+            self.edited,
+            pictures,
+            warps,
+            members,
+            boxes,
+            keep,
+            support,
+            wanted,
+            self.loss,
+            table,
+            whole,
+            levels,
+        )[:2]
+
+    def thinned(self, step: int) -> "Comparison":
+        """The same comparison on every `step`-th row. Its costs rank cells cheaply, but are not to scale."""
+        first = step // 2
+        layout, keep, (pictures, warps, whole) = self.scope.layout, self.scope.keep, self.witnesses
+        if warps is None:
+            pictures = pictures[..., first::step, :]
+        else:
+            across, down, offset = warps.view(-1, 2, 3).unbind(2)
+            warps = torch.stack([across, down * step, offset + down * first], 2).flatten(1)
+        rows = (layout.boxes[..., :2] + (step - 1 - first)) // step
+        boxes = torch.cat([rows, layout.boxes[..., 2:]], 2)
+        layout = layout._replace(members=layout.members[..., first::step, :], boxes=boxes)
+        scope = self.scope._replace(layout=layout, keep=None if keep is None else keep[:, first::step])
+        return self._replace(
+            edited=self.edited[:, :, first::step], witnesses=Witnesses(pictures, warps, whole), scope=scope
+        )
+
+
+def regional_costs(
+    edited: Tensor,
+    witnesses: Tensor,
+    roles: Roles,
+    loss: str = "rmse",
+    free: Tensor | None = None,
+    value_range: Range = (0, 1),
+    *,
+    min_support: float = 0.25,
+    sync: bool = True,
+) -> Tensor:
+    """The cost (B,Q,M) of each witness in each role, as a fraction of `value_range`.
+
+    It is float32, or float64 if an input is, and differentiable in `edited` and `witnesses`. An empty role costs 0.
+
+    Args:
+        edited: (B,C,H,W).
+        witnesses: (B,Q,C,H,W).
+        loss: "rmse" or "mae", weighted over a role's pixels and channels; or "max", over those of positive weight.
+        free: (B,H,W) or (B,1,H,W); pixels other than 0 may change, and are ignored.
+        value_range: black and white. uint8 is mapped onto it; other integers need it in raw units.
+        min_support: a role's divisor is at least this share of its full weight.
+        sync: whether values may be read on the host. If not, a pair far out of range gets NaN, not an error.
+
+    >>> from cwtorch import grid
+    >>> edited = torch.tensor([[[[0.0, 0.0, 0.5, 0.5]]]])
+    >>> regional_costs(edited, torch.zeros(1, 1, 1, 1, 4), grid(1, 2))
+    tensor([[[0.0000, 0.5000]]])
+    """
+    value_range = images.checked_range(value_range)
+    images.check_pairs("witnesses", witnesses, 5, edited, value_range)
+    check_roles(roles, edited)
+    dtype, least = images.working_dtype(edited, witnesses), number("min_support", min_support, 0, 1)
+    scope = scope_of(roles, edited, dtype, checked_free(free, edited), least)
+    costs, stray = Comparison(edited, Witnesses(witnesses), scope, checked_loss(loss), value_range).costs()
+    if not images.may_sync(sync, stray):
+        return torch.where(stray[:, None, None], torch.nan, costs)
+    if stray.any():
+        raise images.range_error(stray, {"edited": edited, "witnesses": witnesses}, value_range)
+    return costs

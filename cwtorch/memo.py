@@ -1,0 +1,31 @@
+"""A small cache for tensors that depend only on an image size, a device and a dtype."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from cwtorch_kernels.dispatch import eager
+
+T = TypeVar("T")
+SIZE = 16
+
+
+class Memo:
+    """Keeps the last `SIZE` values. It stands aside while code is traced, and is not copied or pickled."""
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        if not eager():
+            return build()
+        value = self._values.get(key)
+        if value is None:
+            with torch.inference_mode(False), torch.no_grad():  # a later call may save it for backward
+                value = build()
+            self._values = {**dict(list(self._values.items())[1 - SIZE :]), key: value}  # safe across threads
+        return cast(T, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()

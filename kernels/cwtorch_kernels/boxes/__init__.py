@@ -1,0 +1,1 @@
+"""The bounding box and area of each label in a label map."""

@@ -1,0 +1,215 @@
+"""Tensors' memory inside Numba kernels: any dtype, read as vectors of the kernel's working type.
+
+A tensor goes in as a `view`, a tuple of integers, which costs far less per call than a NumPy array. Its dtype
+goes in as a `spec`, a constant of the kernel. The caller keeps the tensor alive while the kernel runs.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from torch import Tensor
+
+from cwtorch_kernels.simd import LANES, Vector, call, repeat
+
+View = tuple[int, ...]
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_REALS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+
+def view(tensor: Tensor | None, dims: int = 1) -> View:
+    """(address, elements that may be read, *strides). A batch of one has stride 0; None has address 0."""
+    if tensor is None:
+        return (0,) * (2 + dims)
+    strides = tensor.stride()
+    size = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
+    return (tensor.data_ptr(), size, strides[0] if tensor.shape[0] > 1 else 0, *strides[1:])
+
+
+def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1) -> str:
+    """Memory holds `stored`, the kernel sees `working`, and a vector's lanes lie `step` elements apart."""
+    return f"{stored}:{working or stored}:{step}".replace("torch.", "").replace("bool", "uint8")
+
+
+class Buffer(types.Type):  # type: ignore[misc]
+    def __init__(self, text: str) -> None:
+        self.stored, working, step = text.split(":")
+        self.dtype, self.step = getattr(types, working), int(step)
+        self.element = _REALS.get(self.stored) or ir.IntType(8 * getattr(torch, self.stored).itemsize)
+        super().__init__(f"Buffer({text})")
+
+
+@register_model(Buffer)
+class _BufferModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Buffer) -> None:
+        super().__init__(manager, kind, ir.LiteralStructType([kind.element.as_pointer(), _I64]))
+
+
+def _shaped(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
+
+
+def _decoded(context: Any, builder: Any, kind: Buffer, value: Any) -> Any:
+    target = _shaped(context.get_value_type(kind.dtype), value)
+    if kind.stored == "bfloat16":
+        word = _shaped(_I32, value)
+        value = builder.shl(builder.zext(value, word), word([16] * LANES))
+        value = builder.bitcast(value, _shaped(ir.FloatType(), value))
+    if value.type == target:
+        return value
+    if "float" in kind.stored:
+        return builder.fpext(value, target)
+    unsigned = kind.stored.startswith("u")
+    if isinstance(kind.dtype, types.Integer):
+        return (builder.zext if unsigned else builder.sext)(value, target)
+    return (builder.uitofp if unsigned else builder.sitofp)(value, target)
+
+
+def _encoded(builder: Any, kind: Buffer, value: Any) -> Any:
+    target = _shaped(kind.element, value)
+    if kind.stored == "bfloat16":  # round to nearest, ties to even
+        word = _shaped(_I32, value)
+        value = builder.bitcast(builder.fptrunc(value, _shaped(ir.FloatType(), value)), word)
+        odd = builder.and_(builder.lshr(value, word([16] * LANES)), word([1] * LANES))
+        value = builder.add(value, builder.add(odd, word([0x7FFF] * LANES)))
+        return builder.trunc(builder.lshr(value, word([16] * LANES)), target)
+    if "float" in kind.stored:
+        return builder.fptrunc(value, target)
+    return builder.zext(value, target) if kind.stored == "uint8" else value
+
+
+def _address(builder: Any, memory: Any, index: Any, lanes: int = 0) -> Any:
+    pointer = builder.gep(builder.extract_value(memory, 0), [index])
+    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, lanes).as_pointer()) if lanes else pointer
+
+
+def _every(builder: Any, value: Any, first: int, step: int) -> Any:
+    picks = ir.VectorType(_I32, LANES)([first + step * lane for lane in range(LANES)])
+    return builder.shuffle_vector(value, value, picks)
+
+
+def _within(builder: Any, start: Any, lanes: int, stop: Any) -> Any:
+    """Which of start, start + 1, ... lie in [0, stop)."""
+    indices = builder.add(repeat(builder, start, lanes), ir.VectorType(_I64, lanes)(list(range(lanes))))
+    return builder.icmp_unsigned("<", indices, repeat(builder, stop, lanes))
+
+
+@intrinsic(prefer_literal=True)
+def buffer(context: Any, view: Any, spec: Any) -> Any:
+    """The memory of a `view`. Index it for one element."""
+    if not isinstance(spec, types.StringLiteral):
+        return None
+    kind = Buffer(spec.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, size = (builder.extract_value(values[0], k) for k in (0, 1))
+        return cgutils.make_anonymous_struct(builder, [builder.inttoptr(address, kind.element.as_pointer()), size])
+
+    return kind(view, spec), generate
+
+
+@type_callable(operator.getitem)
+def _type_get(context: Any) -> Any:
+    return lambda memory, index: memory.dtype if isinstance(memory, Buffer) else None
+
+
+@lower_builtin(operator.getitem, Buffer, types.Integer)
+def _get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    index = context.cast(builder, values[1], signature.args[1], types.int64)
+    return _decoded(context, builder, signature.args[0], builder.load(_address(builder, values[0], index)))
+
+
+@type_callable(operator.setitem)
+def _type_set(context: Any) -> Any:
+    return lambda memory, index, value: types.none if isinstance(memory, Buffer) else None
+
+
+@lower_builtin(operator.setitem, Buffer, types.Integer, types.Any)
+def _set(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = signature.args[0]
+    index = context.cast(builder, values[1], signature.args[1], types.int64)
+    value = context.cast(builder, values[2], signature.args[2], getattr(types, kind.stored))
+    builder.store(value, _address(builder, values[0], index))
+    return context.get_dummy_value()
+
+
+@intrinsic
+def load(context: Any, memory: Any, index: Any) -> Any:
+    """The vector at `index`, unchecked: for scratch memory that is padded."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _decoded(context, builder, memory, builder.load(_address(builder, *values, LANES), align=1))
+
+    return Vector(memory.dtype)(memory, types.int64), generate
+
+
+@intrinsic
+def fetch(context: Any, memory: Any, index: Any) -> Any:
+    """The vector at `index`, which may be anywhere: lanes outside the buffer are 0."""
+    span = LANES * memory.step
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size, pointer = builder.extract_value(values[0], 1), _address(builder, *values, span)
+        room = call(builder, "usub.sat", _I64, size, _I64(span - 1))
+        with builder.if_else(builder.icmp_unsigned("<", values[1], room), likely=True) as (inside, edge):
+            with inside:
+                whole = builder.load(pointer, align=1), builder.block
+            with edge:
+                wide, mask = pointer.type.pointee, _within(builder, values[1], span, size)
+                part = call(builder, "masked.load", wide, pointer, _I32(1), mask, wide(None)), builder.block
+        value = builder.phi(wide)
+        value.add_incoming(*whole)
+        value.add_incoming(*part)
+        return _decoded(context, builder, memory, _every(builder, value, 0, memory.step))
+
+    return Vector(memory.dtype)(memory, types.int64), generate
+
+
+@intrinsic
+def neighbours(context: Any, memory: Any, base: Any, offsets: Any) -> Any:
+    """The vectors at `base + offsets` and one element further on, unchecked. A lane takes one load."""
+    result = types.UniTuple(Vector(memory.dtype), 2)
+    pair = ir.IntType(16 * getattr(torch, memory.stored).itemsize)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, words = _address(builder, values[0], values[1]), ir.VectorType(pair, LANES)(None)
+        for lane in map(_I32, range(LANES)):
+            pointer = builder.gep(start, [builder.zext(builder.extract_element(values[2], lane), _I64)])
+            word = builder.load(builder.bitcast(pointer, pair.as_pointer()), align=1)
+            words = builder.insert_element(words, word, lane)
+        both = builder.bitcast(words, ir.VectorType(memory.element, 2 * LANES))
+        sides = [_decoded(context, builder, memory, _every(builder, both, side, 2)) for side in (0, 1)]
+        return context.make_tuple(builder, result, sides)
+
+    return result(memory, types.int64, offsets), generate
+
+
+@intrinsic
+def store(context: Any, memory: Any, index: Any, vector: Any, lanes: Any) -> Any:
+    """Write the first `lanes` lanes of `vector`, or all of it if that is more."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer, value = _address(builder, values[0], values[1], LANES), _encoded(builder, memory, values[2])
+        with builder.if_else(builder.icmp_signed(">=", values[3], _I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(value, pointer, align=1)
+            with part:
+                mask = _within(builder, _I64(0), LANES, values[3])
+                call(builder, "masked.store", ir.VoidType(), value, pointer, _I32(1), mask)
+
+    return types.void(memory, types.int64, vector, types.int64), generate
+
+
+@intrinsic
+def prefetch(context: Any, memory: Any, index: Any) -> Any:
+    """Start to bring `index` into the cache. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = builder.bitcast(_address(builder, *values), _I8.as_pointer())
+        call(builder, "prefetch", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+    return types.void(memory, types.int64), generate

@@ -1,0 +1,6 @@
+"""The selection op. `reference.py` describes the arguments. It passes no gradient."""
+
+from cwtorch_kernels.certify import reference
+from cwtorch_kernels.dispatch import Op
+
+certify_op = Op(reference.certify, reference.allocate)

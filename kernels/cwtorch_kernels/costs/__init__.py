@@ -1,0 +1,1 @@
+"""Regional costs of witnesses, stored or warped, and their gradients."""

@@ -1,0 +1,67 @@
+"""One `torch.library.custom_op` per op, with its backend chosen by the tensors' device."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@cache
+def _backend(package: str, device: str, name: str) -> Callable[..., Any]:
+    """Numba or Triton is imported when a tensor first needs it."""
+    return cast(Callable[..., Any], getattr(import_module(f"{package}.{device}"), name))
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def eager() -> bool:
+    """Whether tensors hold values now, with no compiler, tracer or transform in between."""
+    return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or transformed())
+
+
+class Op(Generic[P, R]):
+    """An op whose body is `reference`. The `cpu` and `cuda` modules beside it hold kernels of the same name.
+
+    Other devices run the reference.
+    """
+
+    def __init__(self, reference: Callable[P, R], fake: Callable[..., R]) -> None:
+        self.reference = reference
+        self.package, self.name = reference.__module__.rpartition(".")[0], reference.__name__
+        self.custom = torch.library.custom_op(f"cwtorch::{self.name}", reference, mutates_args=())
+        self.custom.register_fake(fake)
+        for device in ("cpu", "cuda"):
+            self.custom.register_kernel(device, self._launch)
+
+    def _launch(self, *arguments: Any) -> Any:
+        first = arguments[0]
+        if first.is_cpu:
+            return _backend(self.package, "cpu", self.name)(*arguments)
+        with torch.cuda.device(first.device):  # Triton launches on the current device
+            return _backend(self.package, "cuda", self.name)(*arguments)
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return cast(R, self.custom(*arguments, **keywords))
+        if transformed():  # a custom op would give a forward derivative of zero, in silence
+            return self.reference(*arguments, **keywords)
+        first = cast(Tensor, arguments[0])
+        direct = (first.is_cpu or first.is_cuda) and not (keywords or torch._C._len_torch_dispatch_stack())
+        recording = torch.is_grad_enabled()
+        for argument in arguments:
+            if isinstance(argument, Tensor) and (
+                type(argument) is not Tensor or (recording and argument.requires_grad)
+            ):
+                direct = False
+        # The dispatcher costs more than the whole audit of a small pair, so it is skipped when it has no work.
+        return cast(R, self._launch(*arguments) if direct else self.custom(*arguments, **keywords))

@@ -1,21 +1,34 @@
-"""Sharp and confidence bounds on a counterfactual feature, given which changes are admissible."""
+"""Sharp and confidence bounds on a counterfactual feature, given which changes are admissible.
+
+Importing this loads no general solver, table library or plotting library: each is loaded where it is used.
+"""
 
 from cwtorch.bounds import payoffs
 from cwtorch.bounds._query import Constraint
 from cwtorch.bounds.calibration import Budget, calibrate_budget
+from cwtorch.bounds.confidence import ConfidenceBounds, compatibility, confidence_bounds
+from cwtorch.bounds.curve import budget_curve
+from cwtorch.bounds.editor import check_editor
 from cwtorch.bounds.errors import InfeasibleError, SolverError
 from cwtorch.bounds.hall import hall_deficiency
+from cwtorch.bounds.layer import CouplingLayer
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import SharpBounds, sharp_bounds
 
 __all__ = [
     "Budget",
+    "ConfidenceBounds",
     "Constraint",
+    "CouplingLayer",
     "InfeasibleError",
     "Relation",
     "SharpBounds",
     "SolverError",
+    "budget_curve",
     "calibrate_budget",
+    "check_editor",
+    "compatibility",
+    "confidence_bounds",
     "hall_deficiency",
     "payoffs",
     "sharp_bounds",

@@ -107,9 +107,7 @@ def certify(
     misplaced += excess.clip(min=0).sum(-1)
 
     allowed, spare = np.reshape(tolerance, (-1, 1)), 4 * shortfall[:, None]
-    leverage = (
-        np.minimum(abs(answer.potentials).max(-1) + prices.sum(-1), nodes * largest) if spare.any() else 0
-    )
+    leverage = np.minimum(abs(answer.potentials).max(-1) + prices.sum(-1), nodes * largest) if spare.any() else 0
     proved = (misplaced <= allowed + spare) & (gap <= allowed * largest + spare * leverage + 1e-280)
     if (failed := answer.feasible[:, None] & ~proved).any():
         item, end = np.argwhere(failed)[0]

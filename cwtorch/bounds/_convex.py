@@ -60,9 +60,7 @@ def solve(program: Program, payoffs: Floats, feasible: Flags, max_iterations: in
                 answer.feasible[item] = False
                 break
             if status != cp.OPTIMAL:
-                raise SolverError(
-                    f"HiGHS stopped with status {status!r}. Raise max_iterations if you set it."
-                )
+                raise SolverError(f"HiGHS stopped with status {status!r}. Raise max_iterations if you set it.")
             answer.flows[item, end] = plan.value.clip(min=0) / _MASS
             floor = 0 if program.exact else marginals[1].dual_value
             answer.potentials[item, end] = scale * (floor - marginals[0].dual_value)

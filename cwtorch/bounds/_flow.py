@@ -51,7 +51,7 @@ class Transport:
         self.blocked: Flags = cut[:, : relation.shape[0]] & (value > ROUNDING)[:, None]
 
     def solve(self, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int) -> Answer:
-        """Both ends for `payoffs` (1 or B, 1 or 2, E), by the "simplex" or the "pot" solver."""
+        """Both ends of the `feasible` items for `payoffs` (1 or B, 1 or 2, E), by the "simplex" or the "pot" solver."""
         count, edges = len(feasible), payoffs.shape[-1]
         if not self.program.exact:
             payoffs = np.pad(payoffs, [(0, 0), (0, 0), (0, len(self.rows) - edges)])
@@ -61,7 +61,7 @@ class Transport:
                 cost = (1 - 2 * end) * payoffs[item % len(payoffs), end % payoffs.shape[1]]
                 flows[item, end], potentials[item, end] = self._pot(self.carried[item], cost, max_iterations)
         else:
-            arguments = self.net, payoffs, self.flows, self.unit, max_iterations, flows, potentials
+            arguments = self.net, payoffs, feasible, self.flows, self.unit, max_iterations, flows, potentials
             run_ranges(both_ends, 2 * count, 64 * flows.size, *arguments)
         if not self.program.exact:
             (k0, k1), (f, g) = self.program.support.shape, np.split(potentials, 2, axis=-1)

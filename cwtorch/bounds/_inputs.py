@@ -39,9 +39,7 @@ def indices(name: str, value: Any, states: int) -> Ints:
     if found.dtype.kind == "f":
         bad |= found != np.floor(found)
     if bad.any():
-        raise InputError(
-            f"{name}[{bad.argmax()}] is {found[bad][0]}. Pass whole state numbers from 0 to {states - 1}."
-        )
+        raise InputError(f"{name}[{bad.argmax()}] is {found[bad][0]}. Pass whole state numbers from 0 to {states - 1}.")
     return found.astype(np.int64, copy=False)
 
 
@@ -68,15 +66,11 @@ def choice(name: str, value: Any, options: Collection[str]) -> None:
         raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")
 
 
-def pairs(
-    features0: Any, features1: Any, shape: tuple[int, int], names: tuple[str, str]
-) -> tuple[Ints, Ints]:
+def pairs(features0: Any, features1: Any, shape: tuple[int, int], names: tuple[str, str]) -> tuple[Ints, Ints]:
     """Two equally long lists of state numbers."""
     rows, cols = indices(names[0], features0, shape[0]), indices(names[1], features1, shape[1])
     if len(rows) != len(cols):
-        raise InputError(
-            f"{names[0]} has {len(rows)} entries and {names[1]} {len(cols)}. Pass one of each per pair."
-        )
+        raise InputError(f"{names[0]} has {len(rows)} entries and {names[1]} {len(cols)}. Pass one of each per pair.")
     return rows, cols
 
 
@@ -100,7 +94,7 @@ def refuse_entries(name: str, values: NDArray[Any], bad: Flags, remedy: str) -> 
 
 
 def _per_state(name: str, value: Any, what: str) -> Floats:
-    values = array(name, value).astype(np.float64, copy=False)
+    values = array(name, value).astype(np.float64)
     if not values.ndim or not values.shape[-1]:
         raise InputError(f"{name} has shape {values.shape}. Pass {what} of shape (K,) or (B,K).")
     refuse_entries(name, values, ~(np.isfinite(values) & (values >= 0)), f"Pass finite {what}, none below 0.")

@@ -147,9 +147,7 @@ def _augment(net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via:
 
 
 @kernel
-def max_flows(
-    start: int, stop: int, net: Network, masses: Floats, unit: float, flows: Ints, stuck: Flags
-) -> None:
+def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, flows: Ints, stuck: Flags) -> None:
     """Fill `flows` (B,E), in arc order and in `unit`s, and `stuck` (B,N), the source side of a minimum cut.
 
     Rows and columns alike are filled in node order. Whatever still has room then lies just ahead, so in a

@@ -1,7 +1,7 @@
 """What is asked, apart from the marginals: checked, and flattened to B items."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,10 @@ from cwtorch.bounds.relation import Relation, resolve
 from cwtorch.errors import InputError
 
 MAX_VARIABLES = 250_000
-"""The most cells of a program that is not a pure flow."""
+"""The most cells of a program that goes through cvxpy."""
+
+MAX_BUDGET_CELLS = 1_000_000
+"""The most cells, K₀·K₁, of a program with a budget."""
 
 MAX_BATCH_CELLS = 200_000_000
 """The most cells of all programs of a batch together: about 6 GB."""
@@ -60,12 +63,20 @@ class Assumptions:
     caveat: str | None
 
 
-def refuse_large_program(cells: int) -> None:
-    if cells > MAX_VARIABLES:
+def refuse_large_program(
+    cells: int, limit: int = MAX_VARIABLES, kind: str = "constraints, HiGHS, the layer and dual"
+) -> None:
+    if cells > limit:
         raise InputError(
-            f"the program has {cells:,} variables (a budget makes every cell one), and the limit for all but "
-            f"pure flows is {MAX_VARIABLES:,}. Use a coarser feature, or a wider relation with budget=0."
+            f"the program has {cells:,} variables, and the limit is {limit:,} for {kind}. "
+            "Use a coarser feature, or a sparse relation with budget=0."
         )
+
+
+def budget_masses(budget: Any) -> Floats:
+    masses = _inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget).astype(float)
+    _inputs.refuse_entries("budget", masses, ~((masses >= 0) & (masses <= 1)), "Pass a mass from 0 to 1.")
+    return masses
 
 
 class Query:
@@ -80,7 +91,7 @@ class Query:
 
     def __init__(
         self,
-        regimes: dict[str, tuple[int, ...]],
+        regimes: Mapping[str, tuple[int, ...]],
         payoff: Any,
         relation: Relation | None,
         budget: Any,
@@ -91,20 +102,14 @@ class Query:
         k0, k1 = (shape[-1] for shape in regimes.values())
         self.shape, self.device = (k0, k1), device
         self.relation = self.support = resolve(relation, self.shape)
-        budgets = _inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget)
-        _inputs.refuse_entries(
-            "budget", budgets, ~((budgets >= 0) & (budgets <= 1)), "Pass a mass from 0 to 1."
-        )
+        budgets = budget_masses(budget)
         soft = bool(budgets.any()) and not self.relation.is_full
         self.budgeted = soft and bool((budgets < 1).any())
         if not isinstance(constraints, Sequence) or not all(isinstance(c, Constraint) for c in constraints):
-            raise InputError(
-                "constraints is not a list of Constraint. Pass [Constraint(weights, upper=...)]."
-            )
+            raise InputError("constraints is not a list of Constraint. Pass [Constraint(weights, upper=...)].")
         self.constrained = bool(constraints)
-        if self.budgeted or self.constrained:
-            refuse_large_program(k0 * k1 if soft else len(self.relation))
         if soft:
+            refuse_large_program(k0 * k1, MAX_BUDGET_CELLS, "a budget, which makes every cell a variable")
             self.support = Relation.full(self.shape)
 
         values, self.given = self.on_support(payoff, "payoff"), _states(given, k0)
@@ -115,10 +120,8 @@ class Query:
             given=() if self.given is None else self.given.shape[:-1],
         )
         if (cells := math.prod(self.batch) * max(len(self.support), k0 + k1)) > MAX_BATCH_CELLS:
-            raise InputError(
-                f"the batch has {cells:,} cells, and the limit is {MAX_BATCH_CELLS:,}. Split it."
-            )
-        self.budgets: Floats = np.broadcast_to(budgets, self.batch).astype(np.float64).ravel()
+            raise InputError(f"the batch has {cells:,} cells, and the limit is {MAX_BATCH_CELLS:,}. Split it.")
+        self.budgets: Floats = np.broadcast_to(budgets, self.batch).flatten()
         self.payoff = _inputs.flat(values, self.batch if values.ndim > 1 else ())
         self.counted = None
         if self.given is not None:
@@ -137,22 +140,18 @@ class Query:
         for constraint in constraints:
             row = self.on_support(constraint.weights, "a constraint's weights").detach().numpy()
             if row.ndim > 1:
-                raise InputError(
-                    "a constraint's weights have a batch. Pass one (K0,K1) matrix for all items."
-                )
+                raise InputError("a constraint's weights have a batch. Pass one (K0,K1) matrix for all items.")
             size = abs(row).max(initial=0) or 1.0
             for sign, limit in ((1, constraint.upper), (-1, constraint.lower)):
                 if math.isfinite(limit):
                     weights.append(sign * row / size)
                     limits.append(np.full(len(self.budgets), sign * float(limit) / size))
         count = len(weights)
-        return np.reshape(weights, (count, len(self.support))), np.reshape(
-            limits, (count, len(self.budgets))
-        ).T
+        return np.reshape(weights, (count, len(self.support))), np.reshape(limits, (count, len(self.budgets))).T
 
-    def side_by_side(self, first: Tensor, second: Tensor) -> Tensor:
+    def side_by_side(self, first: Tensor | Floats, second: Tensor | Floats) -> Tensor:
         """(B,N) one value for each row and then each column."""
-        return torch.cat([_inputs.flat(first, self.batch), _inputs.flat(second, self.batch)], dim=1)
+        return torch.cat([_inputs.flat(torch.as_tensor(part), self.batch) for part in (first, second)], dim=1)
 
     def shaped(self, values: Any) -> Tensor:
         """(B,...) in the batch shape and on the device of the inputs."""

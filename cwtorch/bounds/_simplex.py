@@ -16,6 +16,8 @@ from cwtorch.bounds._inputs import Flags, Floats, Ints
 from cwtorch.bounds._network import Index, Network, inlined
 from cwtorch_kernels.jit import kernel
 
+Node = int | np.uint32
+
 _UNBOUNDED = np.iinfo(np.int64).max
 _BITS = 61
 
@@ -34,14 +36,12 @@ class _Forest(NamedTuple):
 
 
 @inlined
-def _link(tree: _Forest, first: int, second: int) -> None:
+def _link(tree: _Forest, first: Node, second: Node) -> None:
     tree.after[first], tree.before[second] = second, first
 
 
 @inlined
-def _rehang(
-    tree: _Forest, node: int, top: int, anchor: int, arc: int, flow: int, up: bool, shift: int
-) -> None:
+def _rehang(tree: _Forest, node: Node, top: Node, anchor: Node, arc: int, flow: int, up: bool, shift: int) -> None:
     """Cut off the subtree of `top`, make `node` its root, and hang it from `anchor` by `arc`."""
     root = np.uint32(len(tree.parent) - 1)
     stem, parent = np.uint32(node), np.uint32(anchor)
@@ -178,6 +178,7 @@ def both_ends(
     stop: int,
     net: Network,
     payoffs: Floats,
+    wanted: Flags,
     feasible_flows: Ints,
     unit: float,
     pivots: int,
@@ -197,6 +198,8 @@ def both_ends(
     cost, pending = np.empty(len(net.edge), np.int64), np.empty(len(net.edge), np.int64)
     for task in range(start, stop):
         item, end = divmod(task, 2)
+        if not wanted[item]:
+            continue
         payoff = payoffs[item % len(payoffs), end % payoffs.shape[1]]
         largest, ties = 1e-280, 0
         for edge in range(len(payoff)):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cwtorch.bounds import _priced
 from cwtorch.bounds._certificate import TOLERANCE, certify
 from cwtorch.bounds._flow import ROUNDING, Transport
 from cwtorch.bounds._inputs import Floats, choice, whole
@@ -33,9 +34,9 @@ class Solver:
         max_iterations: int | None = None,
     ) -> None:
         choice("solver", name, ("auto", "simplex", "pot", "highs"))
-        if name in ("simplex", "pot") and len(query.weights):
-            raise InputError(f"solver is {name!r}, which takes no budget or constraints. Pass 'highs'.")
-        self.name = name if name != "auto" else "highs" if len(query.weights) else "simplex"
+        if name in ("simplex", "pot") and query.constrained:
+            raise InputError(f"solver is {name!r}, which takes no constraints. Pass 'highs'.")
+        self.name = name if name != "auto" else "highs" if query.constrained else "simplex"
         if self.name == "highs":
             refuse_large_program(len(query.support))
         self.max_iterations = 2**62 if max_iterations is None else whole("max_iterations", max_iterations, 1)
@@ -45,23 +46,30 @@ class Solver:
         self.feasible = lacking <= max(rounding, ROUNDING)
         self.shortfall = np.where(self.feasible, lacking, 0)
 
+    def solvable(self) -> Program:
+        """The program without its `shortfall`, which a general solver would call infeasible."""
+        program = self.program
+        if self.query.budgeted:
+            limits = program.limits.copy()
+            limits[:, 0] += self.shortfall
+            return program._replace(limits=limits)
+        if program.exact and program.support is self.query.relation:
+            return program._replace(low=self.hall.carried, high=self.hall.carried)
+        return program
+
     def __call__(self, payoffs: Floats, tolerance: Floats | float = TOLERANCE) -> tuple[Floats, Answer]:
         """The proved ends (B,2) for `payoffs` (1 or B, 1 or 2, E), and the answer that proves them."""
         program, payoffs = self.program, np.ascontiguousarray(payoffs)
-        hard = program.support is self.query.relation
-        if self.name != "highs":
-            transport = self.hall if hard else Transport(program.support, program.low, program.high)
-            answer = transport.solve(payoffs, self.feasible, self.name, self.max_iterations)
-        else:
+        if self.name == "highs":
             from cwtorch.bounds import _convex
 
-            # HiGHS would call a rounding error infeasible, so it gets what the maximum flow could place.
-            if hard and program.exact:
-                program = program._replace(low=self.hall.carried, high=self.hall.carried)
-            elif self.query.budgeted:
-                program = program._replace(limits=program.limits.copy())
-                program.limits[:, 0] += self.shortfall
-            answer = _convex.solve(program, payoffs, self.feasible, self.max_iterations)
+            answer = _convex.solve(self.solvable(), payoffs, self.feasible, self.max_iterations)
             if not self.query.constrained and (answer.feasible != self.feasible).any():
                 raise SolverError("HiGHS calls a program infeasible for which a feasible flow is known.")
-        return certify(self.program, payoffs, answer, self.shortfall, tolerance), answer
+        elif self.query.budgeted:
+            answer = _priced.solve(self.solvable(), payoffs, self.feasible, self.name, self.max_iterations)
+        else:
+            hard = program.support is self.query.relation
+            transport = self.hall if hard else Transport(program.support, program.low, program.high)
+            answer = transport.solve(payoffs, self.feasible, self.name, self.max_iterations)
+        return certify(program, payoffs, answer, self.shortfall, tolerance), answer

@@ -61,14 +61,10 @@ def calibrate_budget(
         raise InputError("violated is not a flat list of booleans. Pass one for each held-out pair.")
     if strata is None and weights is not None:
         raise InputError("weights was given without strata. Pass the stratum of each pair too.")
-    labels = (
-        [0] * len(broken) if strata is None else strata.tolist() if isinstance(strata, Tensor) else strata
-    )
+    labels = [0] * len(broken) if strata is None else strata.tolist() if isinstance(strata, Tensor) else strata
     if np.shape(labels) != broken.shape or any(label != label for label in labels):
         raise InputError(f"strata is not {len(broken)} labels. Pass one for each pair, and none that is NaN.")
-    names: dict[Hashable, int] = {
-        name: k for k, name in enumerate(dict.fromkeys([*labels, *(weights or ())]))
-    }
+    names: dict[Hashable, int] = {name: k for k, name in enumerate(dict.fromkeys([*labels, *(weights or ())]))}
     codes = np.array([names[label] for label in labels])
     trials, hits = np.bincount(codes, minlength=len(names)), np.bincount(codes, broken, len(names))
     shares = trials / len(broken)

@@ -66,7 +66,5 @@ def require_feasible(solver: Solver, feasible: Flags) -> None:
             f"{query.budgets[index]:g}. Widen the relation, or allow a budget of at least that deficiency."
         )
     if query.batch:
-        message = (
-            f"{(~feasible).sum()} of {len(feasible)} programs are infeasible. In {list(item)}, {message}"
-        )
+        message = f"{(~feasible).sum()} of {len(feasible)} programs are infeasible. In {list(item)}, {message}"
     raise InfeasibleError(message, mass, states, item)

@@ -153,8 +153,7 @@ def resolve(relation: Relation | None, shape: tuple[int, int]) -> Relation:
         raise InputError(f"relation is a {kind}. Pass a Relation, such as Relation.from_mask(mask), or None.")
     if relation.shape != shape:
         raise InputError(
-            f"relation has {relation.shape} states, but the two regimes have {shape}. "
-            f"Build it with states={shape}."
+            f"relation has {relation.shape} states, but the two regimes have {shape}. Build it with states={shape}."
         )
     return relation
 

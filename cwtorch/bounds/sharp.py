@@ -59,9 +59,7 @@ class SharpBounds(Assumptions):
         """For each end, (...,K₀,K₁) the attaining coupling. It has no gradient: see `CouplingLayer`."""
         shape = (2, *self.lower.shape, *self.support.shape)
         if math.prod(shape) > 2 * MAX_BATCH_CELLS:
-            raise InputError(
-                f"dense plans would have {math.prod(shape):,} cells. Read `flows` and `support`."
-            )
+            raise InputError(f"dense plans would have {math.prod(shape):,} cells. Read `flows` and `support`.")
         plans = self.lower.new_zeros(shape)
         plans[..., torch.tensor(self.support.rows), torch.tensor(self.support.cols)] = torch.stack(self.flows)
         plans[:, ~self.feasible] = math.nan
@@ -110,7 +108,7 @@ def sharp_bounds(
         constraints: further linear knowledge about π.
         on_infeasible: "raise", or "flag" to give such items `feasible=False`, NaN and no gradient.
             Flagging also covers an item whose `given` states have no mass.
-        solver: "simplex" or "pot" for pure flows, "highs" for any program, or "auto".
+        solver: "simplex", "pot" or "highs". "auto" takes "highs" if there are constraints, else "simplex".
         max_iterations: pivots allowed for one end.
 
     Raises:

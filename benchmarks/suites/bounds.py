@@ -1,0 +1,155 @@
+"""Sharp and confidence bounds. The product's time includes building its Relation, and every check."""
+
+from functools import partial
+
+import cvxpy as cp
+import numpy as np
+import ot
+import scipy.sparse
+import torch
+from cvxpylayers.torch import CvxpyLayer
+from scipy.optimize import linprog
+from scipy.stats import beta
+
+import cwtorch as cw
+from benchmarks.harness import Contest
+
+agree = partial(np.testing.assert_allclose, rtol=0, atol=1e-6)
+
+
+def sum_matrix(rows, cols, states):
+    edges = np.tile(np.arange(len(rows)), 2)
+    return scipy.sparse.csr_array((np.ones(len(edges)), (np.r_[rows, states + cols], edges)))
+
+
+def large(device, states, payoff, shuffled=False, width=5, pot=True, cvxpy=False):
+    """Both ends on a band of this width or, with `width=None`, on ten random cells a row.
+
+    The marginals are those of a random plan, so the program is feasible.
+    """
+    rng = np.random.default_rng(states)
+    if width is None:
+        cells = cw.Relation.from_edges(np.arange(10 * states) // 10, rng.integers(states, size=10 * states), states)
+    else:
+        cells = cw.Relation.band(states, width)
+    rows, cols = cells.rows, cells.cols
+    plan = rng.random(len(rows))
+    values = rng.random(len(rows)) if payoff == "random" else (cols > rows).astype(float)
+    if shuffled:
+        rows, cols = rng.permutation(states)[rows], rng.permutation(states)[cols]
+        order = np.lexsort((cols, rows))
+        rows, cols, plan, values = rows[order], cols[order], plan[order], values[order]
+    mu0, mu1 = (np.bincount(index, plan / plan.sum(), states) for index in (rows, cols))
+
+    def product():
+        bounds = cw.sharp_bounds(mu0, mu1, lambda *_: values, cw.Relation.from_edges(rows, cols, states))
+        return [bounds.lower.item(), bounds.upper.item()]
+
+    def two_pot_calls():
+        # Both costs are kept positive, which POT's artificial arcs need. `emd` is faster than `emd2`.
+        costs = (scipy.sparse.coo_matrix((c, (rows, cols)), (states, states)) for c in (1 + values, 2 - values))
+        low, high = (ot.emd(mu0, mu1, cost, 10**9, log=True)[1]["cost"] for cost in costs)
+        return [low - 1, 2 - high]
+
+    def highs():
+        flow = cp.Variable(len(rows), nonneg=True)  # in units of 1/K, or HiGHS's tolerances blur the result
+        fixed = [sum_matrix(rows, cols, states) @ flow == states * np.r_[mu0, mu1]]
+        return [cp.Problem(aim(values @ flow), fixed).solve(cp.HIGHS) / states for aim in (cp.Minimize, cp.Maximize)]
+
+    peers = {"two POT sparse calls": two_pot_calls} if pot else {}
+    return Contest(product, peers | ({"cvxpy, HiGHS": highs} if cvxpy else {}), agree)
+
+
+def batch(device, programs, states=10):
+    """Both ends of unrestricted programs, and the gradients of their widths in logits and payoffs."""
+    logits = torch.randn(2, programs, states, dtype=torch.float64, device=device, requires_grad=True)
+    payoffs = torch.rand(programs, states, states, dtype=torch.float64, device=device, requires_grad=True)
+
+    def with_backward(ends):
+        def call():
+            lower, upper = ends(*logits.softmax(-1))
+            gradients = torch.autograd.grad((upper - lower).sum(), [logits, payoffs])
+            return torch.stack([lower, upper]).detach().cpu(), [g.cpu() for g in gradients]
+
+        return call
+
+    def product(mu0, mu1):
+        bounds = cw.sharp_bounds(mu0, mu1, payoffs)
+        return bounds.lower, bounds.upper
+
+    def pot_loop(mu0, mu1):
+        # NumPy in the loop and the envelope theorem outside it: several times faster than POT's torch backend.
+        arrays = [x.numpy(force=True) for x in (mu0, mu1, payoffs)]
+        for sign in (1, -1):
+            solved = [
+                ot.emd(a, b, 1 + sign * h, log=True, check_marginals=False, center_dual=False)
+                for a, b, h in zip(*arrays, strict=True)
+            ]
+            parts = zip(*((plan, log["u"], log["v"]) for plan, log in solved), strict=True)
+            plans, f, g = (torch.from_numpy(np.array(part)).to(device) for part in parts)
+            moved = (f * (mu0 - mu0.detach()) + g * (mu1 - mu1.detach())).sum(1)
+            yield (plans * payoffs).sum((1, 2)) + sign * moved
+
+    plan, cost = cp.Variable((states, states), nonneg=True), cp.Parameter((states, states))
+    law0, law1 = cp.Parameter(states), cp.Parameter(states)
+    problem = cp.Problem(cp.Minimize(cp.sum(cp.multiply(cost, plan))), [plan.sum(1) == law0, plan.sum(0) == law1])
+    layer = CvxpyLayer(problem, [law0, law1, cost], [plan])
+
+    def cvxpylayers(mu0, mu1):
+        for sign in (1, -1):
+            yield (layer(mu0.cpu(), mu1.cpu(), sign * payoffs.cpu())[0].to(device) * payoffs).sum((1, 2))
+
+    def check(ours, theirs):
+        agree(ours[0], theirs[0])
+        for mine, other in zip(ours[1], theirs[1], strict=True):  # an interior point blurs near-ties
+            assert (mine - other).abs().median() < 1e-6
+            assert (mine - other).abs().mean() < 1e-3
+
+    peers = {"POT loop": with_backward(pot_loop), "cvxpylayers": with_backward(cvxpylayers)}
+    return Contest(with_backward(product), peers, check)
+
+
+def confidence(device):
+    """The 1,800 Clopper–Pearson intervals of section 8.2."""
+    rng, relation = np.random.default_rng(0), cw.Relation.band(3, 1)
+    sizes = np.repeat([100, 300, 1000, 3000, 10_000, 30_000], 300)
+    counts0, counts1 = rng.multinomial(sizes, [0.55, 0.35, 0.10]), rng.multinomial(sizes, [0.2, 0.5, 0.3])
+    sums = sum_matrix(relation.rows, relation.cols, 3).toarray()
+    both, total, cost = np.r_[sums, -sums], np.ones((1, len(relation))), 1.0 * (relation.cols > relation.rows)
+
+    def product():
+        bounds = cw.confidence_bounds(counts0, counts1, "improvement", cw.Relation.band(3, 1))
+        return torch.stack([bounds.lower, bounds.upper], 1)
+
+    def linprog_loop():
+        hits, units, tail = np.c_[counts0, counts1], sizes[:, None], 0.05 / 12
+        low = np.nan_to_num(beta.ppf(tail, hits, units - hits + 1), nan=0)
+        high = np.nan_to_num(beta.isf(tail, hits + 1, units - hits), nan=1)
+        return [[s * linprog(s * cost, both, tops, total, [1]).fun for s in (1, -1)] for tops in np.c_[high, -low]]
+
+    return Contest(product, {"linprog loop": linprog_loop}, agree)
+
+
+# A peer is left out where it needs minutes: cvxpy beyond K = 10,000, and POT on a 0/1 payoff at K = 100,000.
+CASES = {
+    f"band K={states} {payoff}{' shuffled' * shuffled}": partial(
+        large,
+        states=states,
+        payoff=payoff,
+        shuffled=shuffled,
+        pot=states <= 10_000 or payoff == "random",
+        cvxpy=states <= 1000 or (states <= 10_000 and not shuffled),
+    )
+    for states in (1000, 10_000, 100_000)
+    for payoff in ("random", "0/1")
+    for shuffled in (False, True)
+}
+CASES |= {
+    "width 1 K=20000 random": partial(large, states=20_000, payoff="random", width=1),
+    "width 50 K=3000 random": partial(large, states=3000, payoff="random", width=50),
+    "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),
+    "scattered K=5000 random": partial(large, states=5000, payoff="random", width=None),
+    "scattered K=5000 0/1": partial(large, states=5000, payoff="0/1", width=None),
+    **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000, 10_000)},
+    "confidence 1800": confidence,
+}

@@ -1,0 +1,106 @@
+"""Whether an editor's own transitions agree with the bounds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from cwtorch.bounds import _inputs, payoffs
+from cwtorch.bounds._certificate import TOLERANCE
+from cwtorch.bounds._inputs import Floats
+from cwtorch.bounds.calibration import clopper_pearson
+from cwtorch.bounds.confidence import ConfidenceBounds
+from cwtorch.bounds.sharp import SharpBounds
+from cwtorch.errors import InputError
+
+
+@dataclass(frozen=True)
+class EditorCheck:
+    """An editor's value of a query, beside its bounds.
+
+    Attributes:
+        value: the mean payoff over the editor's pairs; over those with a `given` source, if there is one.
+        standard_error: of `value`.
+        interval: a 1 − α interval for it: Clopper–Pearson if every payoff seen is 0 or 1, else Student's t.
+        pairs: how many pairs `value` rests on.
+        inside: whether `value` lies within the bounds.
+        consistent: whether `interval` meets the bounds. If not, sampling error does not explain the miss.
+        violation: the share of all pairs that break the relation.
+        violation_interval: its Clopper–Pearson interval.
+        within_budget: whether that interval reaches down to the budget.
+        caveat: that of the bounds.
+    """
+
+    value: float
+    standard_error: float
+    interval: tuple[float, float]
+    pairs: int
+    inside: bool
+    consistent: bool
+    violation: float
+    violation_interval: tuple[float, float]
+    within_budget: bool
+    caveat: str | None
+
+
+def check_editor(
+    features0: Any, features1: Any, payoff: Any, bounds: SharpBounds | ConfidenceBounds, alpha: float = 0.05
+) -> EditorCheck:
+    """Compare the coupling that an editor makes with the bounds. Lying inside does not make it the true one.
+
+    Args:
+        features0, features1: (N,) the state of each independent source, and of the editor's output for it.
+        payoff: the one that `bounds` was computed for. It is also read at pairs that break the relation.
+        bounds: one result of `sharp_bounds` or `confidence_bounds`, whose relation, budget and `given` apply.
+
+    >>> from cwtorch.bounds import Relation, sharp_bounds
+    >>> b = sharp_bounds([0.55, 0.35, 0.10], [0.2, 0.5, 0.3], "improvement", Relation.band(3, 1))
+    >>> check = check_editor([0, 0, 1, 2], [0, 2, 1, 1], "improvement", b)
+    >>> check.value, check.inside, check.violation
+    (0.25, False, 0.25)
+    """
+    alpha = _inputs.probability("alpha", alpha, closed=False)
+    if not isinstance(bounds, SharpBounds | ConfidenceBounds) or bounds.lower.ndim:
+        raise InputError("bounds is not one interval. Pass an unbatched result of sharp_bounds or confidence_bounds.")
+    lower, upper, relation = bounds.lower.item(), bounds.upper.item(), bounds.relation
+    if math.isnan(lower):
+        raise InputError("bounds is from an infeasible program. Widen its relation, or allow a budget.")
+    rows, cols = _inputs.pairs(features0, features1, relation.shape, ("features0", "features1"))
+    broken = ~relation.contains(rows, cols).numpy()
+    kept = slice(None) if bounds.given is None else bounds.given.cpu().numpy()[rows]
+    with torch.no_grad():
+        values = payoffs.evaluate(payoff, rows[kept], cols[kept], relation.shape, bounds.lower.device)
+    if values.ndim > 1:
+        raise InputError("payoff has a batch. Pass the one payoff that the bounds were computed for.")
+    if len(values) < 2:
+        raise InputError(f"the query covers {len(values)} of the editor's pairs. Pass at least 2.")
+
+    value, error, (low, high) = _mean(values.detach().numpy(), alpha)
+    violation, _, violations = _mean(broken.astype(float), alpha)
+    slack = TOLERANCE * max(abs(lower), abs(upper), abs(values).max().item())
+    return EditorCheck(
+        value,
+        error,
+        (low, high),
+        len(values),
+        inside=lower - slack <= value <= upper + slack,
+        consistent=low <= upper + slack and high >= lower - slack,
+        violation=violation,
+        violation_interval=violations,
+        within_budget=violations[0] <= bounds.budget.item(),
+        caveat=bounds.caveat,
+    )
+
+
+def _mean(values: Floats, alpha: float) -> tuple[float, float, tuple[float, float]]:
+    from scipy.special import stdtrit
+
+    count = len(values)
+    mean, error = float(values.mean()), float(values.std(ddof=1)) / math.sqrt(count)
+    if np.isin(values, (0, 1)).all():
+        low, high = clopper_pearson(values.sum(), count, alpha / 2)
+    else:
+        low, high = mean + stdtrit(count - 1, alpha / 2) * error * np.array([1, -1])
+    return mean, error, (float(low), float(high))

@@ -2,7 +2,9 @@
 
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.costs import regional_costs
+from cwtorch.audit.explanation import Explanation, explain
+from cwtorch.audit.nerve import Nerve
 from cwtorch.audit.roles import Roles, grid
 from cwtorch.audit.verdict import Verdict, certify
 
-__all__ = ["Auditor", "Roles", "Verdict", "certify", "grid", "regional_costs"]
+__all__ = ["Auditor", "Explanation", "Nerve", "Roles", "Verdict", "certify", "explain", "grid", "regional_costs"]

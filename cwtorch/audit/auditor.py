@@ -12,6 +12,8 @@ from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses
 from cwtorch.audit import calibration, images, search
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.costs import Comparison, checked_loss
+from cwtorch.audit.explanation import Explanation
+from cwtorch.audit.inquiry import explain_pair
 from cwtorch.audit.roles import Roles
 from cwtorch.audit.scope import check_roles, checked_free, scope_of
 from cwtorch.audit.verdict import Evidence, Verdict, checked_exceptions, decide
@@ -134,10 +136,27 @@ class Auditor(torch.nn.Module):
             sync: whether values may be read on the host. If not, a pair that is far out of range or has an unknown
                 action index is invalid, not an error. It is off under `torch.compile` and CUDA graph capture.
         """
+        threshold = self._threshold()
+        batch = self.batch(source, edited, action=action, free=free, roles=roles, sync=sync)
+        return self._judge(batch, threshold, self._units(batch), diagnostics, sync)
+
+    @torch.no_grad()
+    def explain(
+        self,
+        source: Tensor,
+        edited: Tensor,
+        *,
+        action: Any = None,
+        free: Tensor | None = None,
+        roles: Roles | None = None,
+    ) -> Explanation:
+        """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
+        return explain_pair(self, self._threshold(), source, edited, action, free, roles)
+
+    def _threshold(self) -> float:
         if self.threshold is None:
             raise InputError("this auditor has no threshold. Call calibrate(source, coherent), or pass threshold=.")
-        batch = self.batch(source, edited, action=action, free=free, roles=roles, sync=sync)
-        return self._judge(batch, number("threshold", self.threshold, 0), self._units(batch), diagnostics, sync)
+        return number("threshold", self.threshold, 0)
 
     def batch(
         self,

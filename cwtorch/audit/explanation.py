@@ -1,0 +1,221 @@
+"""Why one pair was accepted or rejected."""
+
+import base64
+import html
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cwtorch.audit.narration import narrate
+from cwtorch.audit.nerve import Decision, Nerve, TableNerve, decision
+from cwtorch.audit.roles import Roles
+from cwtorch.audit.transversals import minimal_transversal
+from cwtorch.audit.verdict import Verdict, certify
+from cwtorch.checks import described, names_of, number
+from cwtorch.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Scene(NamedTuple):
+    """What the picture shows. Images are (C,H,W), on the CPU, with black at 0 and white at 1."""
+
+    source: Tensor
+    source_title: str
+    edited: Tensor
+    roles: Roles
+    keep: Tensor | None
+    """(H,W): the audited pixels. None for all."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """The reasons behind one verdict. Roles and witnesses are indices into `role_names` and `witness_names`.
+
+    With a requested action, everything but `local` and `favourites` speaks of that action's witnesses alone.
+    `print` gives a few sentences, `figure()` a picture, and a notebook shows both.
+
+    Attributes:
+        certificate: roles that no witness explains together, none of which can be dropped. Empty if accepted.
+        repair: the fewest roles to give up so that one witness, `repair_witness`, explains all the others.
+        repair_range: bounds on that number. They differ only where a convex search met its limit.
+        grade, witness, accepted, valid, local, audited: as in a `Verdict`.
+        lower: a proved lower bound on the grade over the whole family; below `grade` for a net or a convex atlas.
+        costs: (Q,M), on the CPU; for a convex atlas, at each witness's best parameters.
+        candidates: the witnesses of the requested `action`; without one, all.
+        parameters, repair_parameters: for a convex atlas, those of `witness` and of `repair_witness`, by name.
+    """
+
+    accepted: bool
+    valid: bool
+    grade: float
+    lower: float
+    local: float
+    audited: float
+    threshold: float
+    exceptions: int
+    witness: int
+    certificate: list[int]
+    repair: list[int]
+    repair_witness: int
+    repair_range: tuple[int, int]
+    nerve: Nerve
+    costs: Tensor
+    candidates: list[int]
+    action: str | None = None
+    parameters: dict[str, float] | None = None
+    repair_parameters: dict[str, float] | None = None
+    scene: Scene | None = None
+    _role_names: Sequence[str] | None = None
+    _witness_names: Sequence[str] | None = None
+    _blockers: dict[int, list[int]] = field(default_factory=dict)
+    _fits: tuple[Sequence[str], Tensor] | None = None
+
+    @cached_property
+    def role_names(self) -> tuple[str, ...]:
+        return tuple(self._role_names or (f"role {role}" for role in range(self.costs.shape[1])))
+
+    @cached_property
+    def witness_names(self) -> tuple[str, ...]:
+        return tuple(self._witness_names or map(str, range(len(self.costs))))
+
+    @cached_property
+    def blockers(self) -> dict[int, list[int]]:
+        """For each candidate, the roles that it fails. For a convex one, a few that no parameters fit together."""
+        over = (self.costs > self.threshold) | ~self.costs.isfinite()
+        return self._blockers or {witness: over[witness].nonzero()[:, 0].tolist() for witness in self.candidates}
+
+    @cached_property
+    def favourites(self) -> list[str | None]:
+        """The name of each role's own best witness, or None where even that fails.
+
+        For a convex atlas, the choice is among a few fits that together cover as many roles as they can.
+        """
+        names, costs = self._fits or (self.witness_names, self.costs)
+        least, best = costs.nan_to_num(torch.inf, torch.inf).min(0)
+        first = 0 if self._fits else self.repair_witness
+        best = torch.where(costs[first] == least, first, best)  # a flat region ties, and then sides with the rest
+        fits = (least <= self.threshold) & least.isfinite()
+        return [names[index] if fit else None for index, fit in zip(best.tolist(), fits.tolist(), strict=True)]
+
+    @cached_property
+    def text(self) -> str:
+        return narrate(self)
+
+    def decide(self, delta: float = 0) -> Decision:
+        """The verdict if every cost may be wrong by up to `delta`, as in (14). An invalid pair is undecided."""
+        delta = number("delta", delta, 0)
+        return decision(self.lower - delta, self.grade + delta, self.nerve.threshold) if self.valid else "undecided"
+
+    def figure(self) -> "Figure":
+        """Source, edit, each role's best witness and the certificate; or, without images, the table of costs."""
+        from cwtorch.audit.picture import draw
+
+        return draw(self)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        png = io.BytesIO()
+        self.figure().savefig(png, format="png")
+        image = f'<img alt="The audit of this pair" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
+        # The classes keep MathJax from typesetting a name that holds dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.text)}</p>{image}</div>'
+
+
+def summary(verdict: Verdict, exceptions: int, candidates: list[int]) -> dict[str, Any]:
+    """The fields of an `Explanation` that come straight from the verdict on its one pair."""
+    assert verdict.local is not None
+    grade = verdict.grade if verdict.requested is None else verdict.requested
+    witness = verdict.witness if verdict.requested_witness is None else verdict.requested_witness
+    return {
+        "accepted": bool(verdict.accepted),
+        "valid": bool(verdict.valid),
+        "grade": float(grade),
+        "local": float(verdict.local),
+        "audited": float(verdict.audited),
+        "threshold": verdict.threshold,
+        "exceptions": exceptions,
+        "witness": int(witness) if int(witness) in candidates else candidates[0],
+        "candidates": candidates,
+    }
+
+
+def explain_table(
+    costs: Tensor, verdict: Verdict, exceptions: int, candidates: list[int], slack: float = 0, **details: Any
+) -> Explanation:
+    """Explain `verdict`, which was decided from `costs` (Q,M) on the CPU, with 0 for roles that do not count."""
+    known = summary(verdict, exceptions, candidates)
+    table = costs.numpy() if len(candidates) == len(costs) else costs.numpy()[candidates]
+    nerve = TableNerve(table, verdict.threshold, exceptions)
+    loads = nerve.weights.sum(1, dtype=np.int64)
+    certificate = []
+    if loads.min() > exceptions:
+        # Among roles that rule out equally many witnesses, take the one that the best witness misses most.
+        worst = np.nan_to_num(costs.numpy()[known["witness"]].astype(float), nan=1e9, posinf=1e9)
+        certificate = minimal_transversal(nerve.weights, exceptions + 1, 0.5 * worst / (worst.max() + 1e-30))
+    loads = np.where(np.isfinite(table).all(1), loads, costs.shape[1] + 1)
+    tied = [candidates[index] for index in np.flatnonzero(loads == loads.min())]
+    kept = known["witness"] if known["witness"] in tied else tied[0]
+    given_up = nerve.weights[candidates.index(kept)] if known["grade"] < np.inf else np.ones(costs.shape[1])
+    repair = np.flatnonzero(given_up).tolist()
+    return Explanation(
+        **known,
+        **details,
+        lower=max(known["grade"] - slack, 0),
+        certificate=certificate,
+        repair=repair,
+        repair_witness=kept,
+        repair_range=(len(repair), len(repair)),
+        nerve=nerve,
+        costs=costs,
+    )
+
+
+def explain(
+    costs: Tensor,
+    threshold: float,
+    exceptions: int = 0,
+    *,
+    action: int | None = None,
+    active: Tensor | None = None,
+    role_names: Sequence[str] | None = None,
+    witness_names: Sequence[str] | None = None,
+) -> Explanation:
+    """Explain the verdict on one table of costs (Q,M).
+
+    Args:
+        action: the index of the requested witness, if only that one may explain the edit.
+        active: (M,) flags on the roles that count.
+
+    >>> why = explain(torch.tensor([[0.0, 0.5, 0.5], [0.5, 0.0, 0.0]]), 0.1, witness_names=["dim", "bright"])
+    >>> why.certificate, why.blockers, why.repair, why.witness_names[why.repair_witness]
+    ([0, 1], {0: [1, 2], 1: [0]}, [0], 'bright')
+    >>> list(why.nerve.minimal_explanations()), why.decide(delta=0.45)
+    ([[0, 1], [0, 2]], 'undecided')
+    """
+    if not isinstance(costs, Tensor) or costs.dim() != 2 or 0 in costs.shape:
+        raise InputError(f"costs was {described(costs)}. Pass one table of shape (Q,M), such as costs[i].")
+    if active is not None and (not isinstance(active, Tensor) or active.shape != costs.shape[1:]):
+        raise InputError(f"active was {described(active)}. Pass {costs.shape[1]} flags, one for each role.")
+    costs, active = costs.detach().cpu(), None if active is None else active.cpu()[None]
+    verdict = certify(costs[None], threshold, exceptions, action, active)
+    costs = costs.to(verdict.grade.dtype, copy=True)
+    witness_names = None if witness_names is None else names_of("witness_names", witness_names, len(costs))
+    return explain_table(
+        costs if active is None else torch.where(active, costs, 0),
+        verdict,
+        exceptions,
+        list(range(len(costs))) if action is None else [int(action)],
+        action=None if action is None else str(action) if witness_names is None else witness_names[int(action)],
+        _role_names=None if role_names is None else names_of("role_names", role_names, costs.shape[1]),
+        _witness_names=witness_names,
+    )

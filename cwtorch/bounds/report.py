@@ -1,6 +1,7 @@
 """A trial's bounds as words, JSON and a picture."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -181,11 +182,10 @@ class Report:
         states = np.arange(len(self.trial.levels))
         bars = [left.bar(states + 0.4 * k - 0.2, self.laws[k], 0.4, color=("0.6", "C2")[k]) for k in (0, 1)]
         ticks = states[:: 1 + len(states) // 13].tolist()
-        left.set_xticks(ticks, self._levels(ticks), rotation=30, ha="right", parse_math=False)
+        left.set_xticks(ticks, [*map(_shown, self._levels(ticks))], rotation=30, ha="right", parse_math=False)
         left.set_ylabel("share of the arm")
-        for text in left.legend(
-            bars, [f"{arm} ({role})" for arm, role in zip(self.trial.arms, ("control", "treated"), strict=True)]
-        ).get_texts():
+        control, treated = map(_shown, self.trial.arms)
+        for text in left.legend(bars, [f"control: {control}", f"treated: {treated}"]).get_texts():
             text.set_parse_math(False)
 
         label = f"{100 * self.confidence.level:.10g}% confidence interval"
@@ -194,6 +194,6 @@ class Report:
         if self.defined:
             budget_curve(self.laws[0], self.laws[1], self.payoff, self.relation, given=self.given).plot(right)
         right.legend()
-        figure.suptitle(self.question(), parse_math=False, wrap=True)
+        figure.suptitle(textwrap.fill(self.question(), 100), parse_math=False)
         with atomic(path) as draft:
             figure.savefig(draft, format=kind, dpi=150)

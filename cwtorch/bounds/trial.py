@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,10 +40,10 @@ class Trial:
 
     def state(self, level: str) -> int:
         """The number of a level."""
-        names = [_name(known) for known in self.levels]
-        if _name(level) not in names:
+        names = _identities([*self.levels, level]).tolist()
+        if names.index(names[-1]) == len(self.levels):
             raise InputError(f"{level!r} is not a level of the outcome. Its levels are {_listed(self.levels)}.")
-        return names.index(_name(level))
+        return names.index(names[-1])
 
 
 def read_trial(
@@ -65,6 +66,8 @@ def read_trial(
         raise InputError(f"treatment and outcome are both the column {arms.name!r}. Name two columns.")
     order = order or table.attrs.get("levels", {}).get(outcomes.name)
     absent = _absent(arms, [arm for arm in (control, treated) if arm]) | _absent(outcomes, order or ())
+    if absent.all():
+        raise InputError(f"No row has both {arms.name!r} and {outcomes.name!r}. Check the columns.")
     labels = _pick_arms(arms[~absent], control, treated)
     side = _names(arms).map({_name(label): k for k, label in enumerate(labels)})
     kept = ~absent & side.notna().to_numpy()
@@ -121,9 +124,15 @@ def _as_numbers(labels: Sequence[str]) -> Floats | None:
     return None if np.isnan(values).any() else values
 
 
+def _identities(labels: Sequence[str]) -> "pd.Index[Any]":
+    """Levels as numbers if all of them are, and otherwise as names."""
+    values = _as_numbers(labels)
+    return pd.Index([_name(label) for label in labels] if values is None else values)
+
+
 def _declared(table: pd.DataFrame, outcome: str, order: Sequence[str]) -> tuple[list[str], Floats | None, Ints]:
     cells, values = tables.column(table, outcome), _as_numbers(order)
-    names = pd.Index([_name(level) for level in order] if values is None else values)
+    names = _identities(order)
     if not names.is_unique or "" in order or len(order) > MAX_LEVELS:
         raise InputError(f"the order is {_listed(order)}. List each level once, and at most {MAX_LEVELS}.")
     states = names.get_indexer(pd.Index(_names(cells) if values is None else tables.numbers(table, outcome)))

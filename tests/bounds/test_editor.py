@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import cwtorch as cw
+from tests.bounds.oracle import MU0, MU1
+
+STEP = cw.Relation.band(3, 1)
+
+
+def bounds(mu0=MU0, relation=STEP, **options):
+    return cw.sharp_bounds(mu0, MU1, "improvement", relation, **options)
+
+
+def features(table):
+    return np.divmod(np.repeat(np.arange(9), np.ravel(table)), 3)
+
+
+def test_an_editor_on_an_end_of_the_interval_is_inside():
+    check = cw.check_editor(*features([[20, 35, 0], [0, 15, 20], [0, 0, 10]]), "improvement", bounds())
+    assert (check.value, check.pairs, check.violation) == (0.55, 100, 0)
+    assert check.inside and check.consistent and check.within_budget
+    assert check.standard_error == pytest.approx((0.55 * 0.45 / 99) ** 0.5)
+    assert check.interval == pytest.approx(tuple(stats.binomtest(55, 100).proportion_ci()))
+
+
+@pytest.mark.parametrize(("copies", "consistent"), [(1, True), (50, False)])
+def test_only_a_large_sample_shows_that_a_miss_is_real(copies, consistent):
+    table = copies * np.array([[4, 3, 4], [0, 7, 0], [0, 0, 2]])  # right marginals, wrong coupling
+    check = cw.check_editor(*features(table), "improvement", bounds())
+    assert (check.value, check.violation) == (0.35, 0.2)
+    assert (check.inside, check.consistent, check.within_budget) == (False, consistent, False)
+
+
+def test_the_condition_and_budget_of_the_bounds_apply():
+    found = cw.confidence_bounds([55, 35, 10], [20, 50, 30], "mean-change", STEP, 0.1, given=[0])
+    check = cw.check_editor(*features([[4, 3, 4], [0, 7, 0], [0, 0, 2]]), "mean-change", found)
+    changes = np.repeat([0, 1, 2], [4, 3, 4])
+    assert (check.value, check.pairs, check.violation, check.within_budget) == (1, 11, 0.2, True)
+    assert check.interval == pytest.approx(tuple(stats.ttest_1samp(changes, 0).confidence_interval()))
+
+
+@pytest.mark.parametrize(
+    ("features0", "result", "message"),
+    [
+        ([0, 3], bounds, r"features0\[1\] is 3"),
+        ([0, 1, 2], bounds, "3 entries and features1 2"),
+        ([0, 1], lambda: (0.2, 0.4), "not one interval"),
+        ([0, 1], lambda: bounds([MU0]), "not one interval"),
+        ([0, 1], lambda: bounds(given=[2]), "covers 0 of"),
+        ([0, 1], lambda: bounds(relation=cw.Relation.band(3, 0), on_infeasible="flag"), "infeasible"),
+    ],
+)
+def test_bad_input(features0, result, message):
+    with pytest.raises(cw.InputError, match=message):
+        cw.check_editor(features0, [0, 1], "improvement", result())

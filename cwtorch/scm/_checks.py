@@ -1,6 +1,5 @@
 """Checks of the numbers that users pass to couplings, samplers and queries."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -57,13 +56,6 @@ def broadcast(**shapes: torch.Size) -> torch.Size:
     except RuntimeError as error:
         found = " and ".join(f"{name} has {tuple(shape)}" for name, shape in shapes.items())
         raise InputError(f"of batch shapes, {found}. Pass shapes that broadcast.") from error
-
-
-def whole(name: str, value: Any, least: int, most: int) -> int:
-    """One integer in a closed range."""
-    if hasattr(value, "__index__") and not isinstance(value, bool) and least <= value <= most:
-        return operator.index(value)
-    raise InputError(f"{name} is {value!r}. Pass a whole number from {least:,} to {most:,}.")
 
 
 def fraction(name: str, value: Any) -> float:

@@ -4,12 +4,13 @@ Each sampler returns `draws` samples along a new first axis, in the precision of
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.special import log_ndtr
 
+from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks
 
@@ -99,7 +100,7 @@ def abduct_normal(
 
     sign, start, stop = into_lower_tail(lower, upper)
     u = _uniform(draws, lower, generator)
-    target = torch.logaddexp(log_normal_cdf(start) + (-u).log1p(), log_normal_cdf(stop) + u.log())
+    target = torch.logaddexp(log_ndtr(start) + (-u).log1p(), log_ndtr(stop) + u.log())
     noise = sign * _normal_quantile(target)
     return noise.to(dtype).clamp(-_just_below(-lower.to(dtype)), _just_below(upper.to(dtype)))
 
@@ -116,19 +117,11 @@ def into_lower_tail(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tenso
     return sign, torch.minimum(lower, -upper), torch.minimum(upper, -lower)
 
 
-def log_normal_cdf(z: Tensor) -> Tensor:
-    """log Φ(z), whose gradient is 0, not NaN, at an infinite z."""
-    if z.requires_grad:
-        return torch.where(z.isinf(), z.detach().clamp_max(0), torch.special.log_ndtr(z.nan_to_num(0, 0, 0)))
-    result: Tensor = torch.special.log_ndtr(z)
-    return result
-
-
-def log_mass(lower: Tensor, upper: Tensor, log_cdf: Callable[[Tensor], Tensor] = log_normal_cdf) -> Tensor:
-    """log(F(upper) − F(lower)) for a symmetric law, in either tail."""
+def log_normal_mass(lower: Tensor, upper: Tensor) -> Tensor:
+    """log(Φ(upper) − Φ(lower)), in either tail."""
     _, start, stop = into_lower_tail(lower, upper)
-    top = log_cdf(stop)
-    return top + (-(log_cdf(start) - top).expm1()).log()
+    top: Tensor = log_ndtr(stop)
+    return top + (-(log_ndtr(start) - top).expm1()).log()
 
 
 def _normal_quantile(log_p: Tensor) -> Tensor:
@@ -138,7 +131,7 @@ def _normal_quantile(log_p: Tensor) -> Tensor:
     far = -(-2 * far_p).sqrt()
     for _ in range(4):
         slope = math.sqrt(2 / math.pi) / torch.special.erfcx(-far / math.sqrt(2))
-        far = far - (torch.special.log_ndtr(far) - far_p) / slope
+        far = far - (log_ndtr(far) - far_p) / slope
     return torch.where(log_p > -700, near, far)
 
 
@@ -153,7 +146,7 @@ def _possible(p: Tensor, observed: Any) -> tuple[Tensor, Tensor]:
 
 def _uniform(draws: int, like: Tensor, generator: torch.Generator | None) -> Tensor:
     """(draws, *like.shape) on (0, 1), in 64 bits."""
-    shape = (_checks.whole("draws", draws, 1, 2**31), *like.shape)
+    shape = (whole_number("draws", draws, 1), *like.shape)
     device = generator.device if generator else like.device
     uniform = torch.rand(shape, dtype=torch.float64, device=device, generator=generator)
     return uniform.to(like.device).clamp_min(2.0**-54)

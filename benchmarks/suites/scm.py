@@ -1,0 +1,157 @@
+"""Gaussian-process causal models: fits against scikit-learn, and counterfactuals against sampling."""
+
+import sys
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import softmax
+
+from benchmarks.harness import Contest
+from cwtorch import scm
+
+PARENTS = ["x1", "x2"]
+SCORES = {
+    "waves": lambda a, b: [1.5 * np.sin(1.5 * a), a * b, np.cos(2 * b) + 0.5 * a],
+    "ridges": lambda a, b: [2 * np.tanh(a - b), 1 - (a + b) ** 2 / 2, 1.2 * np.sin(a) * b - 0.5],
+}
+
+
+def sample(n, seed, shape="waves"):
+    """A table with two parents, a nominal and an ordinal outcome; and the nominal one's true law."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-2, 2, (n, 2))
+    scores = np.stack(SCORES[shape](*x.T), 1)
+    kind = (scores + rng.gumbel(size=(n, 3))).argmax(1)
+    grade = np.digitize((scores[:, 0] + scores[:, 1]) / 2 + rng.normal(size=n), [-0.5, 0.5])
+    return pd.DataFrame(x, columns=PARENTS).assign(kind=kind, grade=grade), softmax(scores, 1)
+
+
+def fit(table, device, node="kind"):
+    outcome = scm.Nominal(PARENTS) if node == "kind" else scm.Ordinal(PARENTS)
+    return scm.CausalModel({"x1": scm.Root(), "x2": scm.Root(), node: outcome}, device).fit(table)
+
+
+def log_loss(probs, truth):
+    """Expected over the held-out rows' labels, so that their own noise does not blur a comparison."""
+    return float(-(truth * np.log(probs)).sum(1).mean())
+
+
+def note(text):
+    print(f"  {text}", file=sys.stderr)
+
+
+def against_scikit_learn(n, shape, device):
+    """Both fit variance × RBF, with a length scale per parent, for each class against the rest."""
+    from sklearn.gaussian_process import GaussianProcessClassifier
+    from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+
+    table, _ = sample(n, 0, shape)
+    held_out, truth = sample(5000, 1, shape)
+
+    def check(ours, theirs):
+        evidence = ours.summary()["evidence"].to_numpy()
+        gap = np.abs(evidence - [each.log_marginal_likelihood_value_ for each in theirs.base_estimator_.estimators_])
+        mine = log_loss(ours.observational(held_out)["kind"].probs.numpy(force=True), truth)
+        peer = log_loss(theirs.predict_proba(held_out[PARENTS].to_numpy()), truth)
+        note(f"largest gap in evidence {gap.max():.1e}; log loss {mine:.5f}, scikit-learn's {peer:.5f}")
+        assert gap.max() < 1e-3 and mine < peer + 2e-4
+
+    def peer():
+        classifier = GaussianProcessClassifier(ConstantKernel() * RBF([1.0, 1.0]), copy_X_train=False)
+        return classifier.fit(table[PARENTS].to_numpy(), table["kind"])
+
+    return Contest(lambda: fit(table, device), {"scikit-learn": peer}, check)
+
+
+def large_fit(n, device):
+    """No peer: one dense covariance of 100,000 rows takes 75 GiB."""
+    table, _ = sample(n, 0)
+    held_out, truth = sample(5000, 1)
+    noted = []
+
+    def product():
+        model = fit(table, device)
+        if not noted:  # the first call, which the harness does not count
+            summary, probs = model.summary(), model.observational(held_out)["kind"].probs.numpy(force=True)
+            noted.append(f"rank {summary['rank'].max()}; variance left out {summary['left_out'].max():.1e}")
+            note(f"{noted[0]}; log loss {log_loss(probs, truth):.5f}, the truth's {log_loss(truth, truth):.5f}")
+            assert summary["within_tolerance"].all()
+        return model
+
+    return Contest(product, {})
+
+
+def sampler(model, node, rows, do, draws=4000, block=50):
+    """The paper's estimator, vectorised in 32 bits and in blocks that stay in cache.
+
+    It is given the posterior moments, whose cost is not timed. It draws the latent pair and the abducted noise
+    for each row, and weights draws by the factual class's chance, so that it estimates the same quantity.
+    """
+    mechanism, columns, device = model.mechanisms[node], model.fitted.columns, model.device
+    worlds = [torch.tensor(table[PARENTS].to_numpy(), device=device) for table in (rows, rows.assign(**do))]
+    both = torch.stack(worlds, 1)
+    x = torch.cat([columns[name].features(both[..., k]) for k, name in enumerate(PARENTS)], -1)
+    beliefs = [process.belief(x) for process in mechanism.posteriors]
+    mean = torch.stack([belief.mean.float() for belief in beliefs], 1)  # (N,L,2,1)
+    loadings = torch.stack([belief.loadings[:, :, 0].float() for belief in beliefs], 1)  # (N,L,2,Z)
+    observed = torch.tensor(rows[node].to_numpy(), device=device)
+    process = mechanism.posteriors[0]
+
+    def race(f, y, _):
+        p = f.sigmoid_()
+        p, q = (p / p.sum(1, keepdim=True)).unbind(2)
+        at = torch.arange(len(y), device=device), y
+        clocks = torch.rand(p.shape, device=device).log_().neg_()  # exp(−Gumbel), abducted from the top down
+        first = clocks[at]
+        clocks[at] = 0
+        times = clocks.addcmul_(p, first[:, None]).div_(q)
+        return times == times.amin(1, keepdim=True), p[at]
+
+    def threshold(f, y, z):
+        moved = process.parameters.float()[:, None] + process.parameter_loadings.float() @ z[:, 0, 2:]
+        cuts = mechanism.likelihood.cutpoints(moved.transpose(0, 1)).transpose(0, 1)
+        edges = torch.nn.functional.pad(torch.special.ndtr(cuts - f[:, :, 0]), (0, 0, 1, 1))
+        edges[:, -1], at = 1, torch.arange(len(y), device=device)
+        lower, upper = edges[at, y], edges[at, y + 1]
+        u = torch.lerp(lower, upper, torch.rand_like(lower))
+        level = (u[:, None] > torch.special.ndtr(cuts - f[:, :, 1])).sum(1, keepdim=True, dtype=torch.uint8)
+        return level == torch.arange(3, device=device, dtype=torch.uint8)[:, None], upper - lower
+
+    def run():
+        parts = []
+        for mu, root, y in zip(mean.split(block), loadings.split(block), observed.split(block), strict=True):
+            z = torch.randn(*root.shape[:2], root.shape[-1], draws, device=device)
+            won, weights = (race if node == "kind" else threshold)((root @ z).add_(mu), y, z)
+            parts.append((won * weights[:, None]).sum(-1) / weights.sum(-1, keepdim=True))
+        return torch.cat(parts)
+
+    return run
+
+
+def against_sampling(node, shape, device):
+    """The product also reads the table, predicts, and returns bounds, credible intervals and errors."""
+    model, (rows, _) = fit(sample(500, 0, shape)[0], device, node), sample(1000, 2, shape)
+    do = {"x1": np.random.default_rng(3).uniform(-2, 2, len(rows))}
+    exact = model.counterfactual(rows, do, draws=8192, seed=100)[node].probs
+
+    def check(_, theirs):
+        ours = torch.stack([model.counterfactual(rows, do, seed=seed)[node].probs for seed in range(10)])
+        mine, peer = ((probs - exact).square().mean().sqrt().item() for probs in (ours, theirs))
+        note(f"root mean square error {mine:.4f} over ten seeds, sampling's {peer:.4f}")
+        assert mine <= peer < 0.01
+
+    return Contest(lambda: model.counterfactual(rows, do), {"sampling": sampler(model, node, rows, do)}, check)
+
+
+CASES = {
+    "gp fit, n = 500": partial(against_scikit_learn, 500, "waves"),
+    "gp fit, n = 500, other data": partial(against_scikit_learn, 500, "ridges"),
+    "gp fit, n = 2,000": partial(against_scikit_learn, 2000, "waves"),
+    "gp fit, n = 10,000": partial(large_fit, 10_000),
+    "gp fit, n = 100,000": partial(large_fit, 100_000),
+    "counterfactuals, 1,000 rows, nominal": partial(against_sampling, "kind", "waves"),
+    "counterfactuals, 1,000 rows, nominal, other data": partial(against_sampling, "kind", "ridges"),
+    "counterfactuals, 1,000 rows, ordinal": partial(against_sampling, "grade", "waves"),
+}

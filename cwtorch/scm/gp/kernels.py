@@ -1,0 +1,99 @@
+"""GPyTorch kernels: the named ones, how any is evaluated, and how one is written down without pickle."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from gpytorch import constraints, kernels, settings
+from torch import Tensor
+
+Kernel: TypeAlias = torch.nn.Module
+
+NAMED: dict[str, Callable[..., Kernel]] = {
+    "rbf": kernels.RBFKernel,
+    "matern52": partial(kernels.MaternKernel, nu=2.5),
+    "matern32": partial(kernels.MaternKernel, nu=1.5),
+    "matern12": partial(kernels.MaternKernel, nu=0.5),
+}
+
+# A file names classes from these lists alone. Each has the settings that its state leaves out.
+_STOCK = {
+    "AdditiveKernel": (),
+    "ConstantKernel": (),
+    "LinearKernel": ("ard_num_dims",),
+    "MaternKernel": ("ard_num_dims", "nu"),
+    "PeriodicKernel": ("ard_num_dims",),
+    "PiecewisePolynomialKernel": ("ard_num_dims", "q"),
+    "PolynomialKernel": ("power",),
+    "ProductKernel": (),
+    "RBFKernel": ("ard_num_dims",),
+    "RQKernel": ("ard_num_dims",),
+    "ScaleKernel": (),
+}
+_CONSTRAINTS = {"Positive": (), "GreaterThan": (0.0,), "LessThan": (1.0,), "Interval": (0.0, 1.0)}
+
+
+def named(name: str, columns: int, rows: int) -> Kernel:
+    """variance × the named correlation, with a length scale for each standardised column.
+
+    No sample shows a function to be closer to zero than about 1/√rows. Without that floor on the variance, a
+    few rows would give intervals of no width.
+    """
+    lengths = constraints.Interval(1e-2, 1e5, transform=None)
+    scales = constraints.Interval(min(1.0, 10 / rows), 1e4, transform=None)
+    base = NAMED[name](ard_num_dims=columns, lengthscale_constraint=lengths)
+    kernel = kernels.ScaleKernel(base, outputscale_constraint=scales).double()
+    kernel.base_kernel.lengthscale, kernel.outputscale = 1.0, 2.0
+    return kernel  # type: ignore[no-any-return]
+
+
+def covariance(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor:
+    """(...,a,b) for inputs (...,a,D) and (...,b,D)."""
+    with settings.lazily_evaluate_kernels(False):
+        return kernel(first, second).to_dense()  # type: ignore[no-any-return]
+
+
+def variance(kernel: Kernel, x: Tensor) -> Tensor:
+    """(n,) for inputs (n,D)."""
+    return kernel(x, diag=True).to_dense()  # type: ignore[no-any-return]
+
+
+def describe(kernel: Any) -> dict[str, Any] | None:
+    """JSON from which `build` makes the same structure; None if it has custom code or priors."""
+    name = type(kernel).__name__
+    if name not in _STOCK or type(kernel) is not getattr(kernels, name) or any(kernel.named_priors()):
+        return None
+    parts = [describe(part) for part in getattr(kernel, "kernels", None) or kernel.children() if is_kernel(part)]
+    limits = {}
+    for parameter, value in kernel.named_parameters(recurse=False):
+        constraint = kernel.constraint_for_parameter_name(parameter)
+        limits[parameter] = [type(constraint).__name__, constraint.enforced, value.requires_grad]
+        if type(constraint) not in [getattr(constraints, kind) for kind in _CONSTRAINTS]:
+            return None
+        if constraint._transform is not _constraint(*limits[parameter][:2])._transform:
+            return None
+    options = {option: getattr(kernel, option) for option in _STOCK[name]}
+    if kernel.active_dims is not None:
+        options["active_dims"] = kernel.active_dims.tolist()
+    return None if None in parts else {"class": name, "options": options, "parts": parts, "parameters": limits}
+
+
+def build(recipe: dict[str, Any]) -> Kernel:
+    """The kernel that `describe` wrote down, ready for its `state_dict`."""
+    options = {option: recipe["options"].get(option) for option in (*_STOCK[recipe["class"]], "active_dims")}
+    options = {option: value for option, value in options.items() if value is not None}
+    kernel = getattr(kernels, recipe["class"])(*map(build, recipe["parts"]), **options)
+    for parameter, (kind, enforced, free) in recipe["parameters"].items():
+        kernel.register_constraint(parameter, _constraint(kind, enforced))
+        getattr(kernel, parameter).requires_grad_(free)
+    return kernel.double()  # type: ignore[no-any-return]
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, kernels.Kernel)
+
+
+def _constraint(kind: str, enforced: bool) -> Any:
+    placeholders = _CONSTRAINTS[kind]
+    return getattr(constraints, kind)(*placeholders, **({} if enforced else {"transform": None}))

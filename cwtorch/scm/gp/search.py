@@ -1,0 +1,183 @@
+"""Hyperparameters by marginal likelihood: L-BFGS-B on the Laplace evidence and its exact gradient."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from cwtorch.scm.gp.factor import factorise
+from cwtorch.scm.gp.laplace import Laplace, find_mode
+from cwtorch.scm.gp.likelihoods import Likelihood
+
+Vector = NDArray[np.float64]
+
+_PILOT_ROWS = 2000
+_PILOT_RANK = 96
+_MOST_WEIGHTS = 4096
+
+
+@cache
+def _scipy_blas() -> Any:
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A kernel parameter's place in the search vector. A positive one is searched by its logarithm."""
+
+    raw: Tensor
+    constraint: Any
+    index: Tensor
+
+    @property
+    def positive(self) -> bool:
+        return self.constraint is not None and bool(self.constraint.lower_bound.min() >= 0)
+
+    def decode(self, point: Tensor) -> Tensor:
+        value = point[self.index]
+        return self.constraint.inverse_transform(value.exp()) if self.positive else value  # type: ignore[no-any-return]
+
+    def encode(self) -> Tensor:
+        raw = self.raw.detach()
+        return self.constraint.transform(raw).log() if self.positive else raw  # type: ignore[no-any-return]
+
+    def bounds(self) -> tuple[float, float]:
+        if self.constraint is None or (self.constraint.enforced and not self.positive):
+            return -math.inf, math.inf
+        low, high = float(self.constraint.lower_bound.max()), float(self.constraint.upper_bound.min())
+        if not self.positive:
+            return low, high
+        return math.log(max(low, min(1e-5, high / 10))) + 1e-6, math.log(min(high, max(1e5, 10 * low))) - 1e-6
+
+
+class Search:
+    """Fits `kernel` in place.
+
+    Args:
+        groups: (D,) for a named kernel, the parent of each column. A parent's columns share a length scale.
+        ceiling: the largest output scale to consider.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        likelihood: Likelihood,
+        tolerance: float,
+        max_rank: int,
+        groups: Tensor | None,
+        ceiling: float = math.inf,
+    ) -> None:
+        self.kernel, self.likelihood, self.tolerance, self.groups = kernel, likelihood, tolerance, groups
+        self.max_rank = min(max_rank, _MOST_WEIGHTS // likelihood.latents)
+        self.slots: list[_Slot] = []
+        self.bounds: list[tuple[float, float]] = []
+        for name, raw, constraint in kernel.named_parameters_and_constraints():
+            if raw.requires_grad:
+                tied = groups if name.endswith("raw_lengthscale") else None
+                index = torch.arange(raw.numel(), device=raw.device) if tied is None else tied
+                self.slots.append(_Slot(raw, constraint, len(self.bounds) + index.view(raw.shape)))
+                low, high = self.slots[-1].bounds()
+                if name.endswith("raw_outputscale"):
+                    high = max(low, min(high, math.log(ceiling)))
+                self.bounds += [(low, high)] * (int(index.max()) + 1)
+
+    def run(self, x: Tensor, y: Tensor) -> Laplace:
+        # SciPy's small calls would wake its own BLAS threads, which then spin against torch's.
+        with _scipy_blas().limit(limits=1):
+            return self._run(x, y)
+
+    def _run(self, x: Tensor, y: Tensor) -> Laplace:
+        """Find a start, and for many rows a first optimum, on a sample of the rows; then finish on all."""
+        pilot = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_PILOT_ROWS].to(x.device)
+        starts = list(self._starts(x, y))
+        point = starts[0]
+        if len(starts) > 1:
+            rank = min(self.max_rank, _PILOT_RANK)
+            point = max(starts, key=lambda start: self._fit(start, x[pilot], y[pilot], rank, None).evidence)
+        if len(x) > 2 * _PILOT_ROWS:
+            point, _ = self._climb(point, x[pilot], y[pilot])
+        point, best = self._climb(point, x, y)
+        if len(best.factor.pivots) == self.max_rank < len(x):
+            # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
+            del best
+            point, best = self._climb(point, x, y)
+        self._assign(x.new_tensor(point))
+        return best
+
+    def _starts(self, x: Tensor, y: Tensor) -> Iterator[Vector]:
+        """A given kernel starts where it is. A named one tries a smooth function and a wiggly one."""
+        parameters = self.likelihood.start(y)
+        low, high = np.array(self.bounds + [self.likelihood.bounds] * len(parameters)).reshape(-1, 2).T
+        for length in [None] if self.groups is None else [1.0, 0.25]:
+            if length is not None:
+                self.kernel.base_kernel.lengthscale = length * math.sqrt(len(self.bounds) - 1)
+            point = x.new_zeros(len(self.bounds))
+            for slot in self.slots:
+                point[slot.index] = slot.encode()
+            yield torch.cat([point, parameters]).cpu().numpy().clip(low, high)
+
+    def _assign(self, point: Tensor) -> list[Tensor]:
+        values = [slot.decode(point) for slot in self.slots]
+        for slot, value in zip(self.slots, values, strict=True):
+            slot.raw.detach().copy_(value.detach())
+            slot.raw.grad = None
+        return values
+
+    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Laplace | None) -> Laplace:
+        vector = x.new_tensor(point)
+        self._assign(vector)
+        parameters = vector[len(self.bounds) :]
+        tolerance = self.tolerance * self.likelihood.noise(parameters)
+        factor = factorise(self.kernel, x, tolerance, max_rank, near and near.factor.pivots)
+        return find_mode(factor, self.likelihood, y, parameters, near)
+
+    def _gain(self, point: Vector, fit: Laplace, x: Tensor) -> tuple[float, Vector]:
+        """The evidence plus the log of any priors, and its gradient."""
+        vector = x.new_tensor(point).requires_grad_()
+        values, parameters = self._assign(vector), vector[len(self.bounds) :]
+        linear = fit.backward(self.kernel, x) @ parameters
+        prior = x.new_zeros(())
+        for _, module, density, closure, _ in self.kernel.named_priors():
+            prior = prior + density.log_prob(closure(module)).sum()
+        if (precision := self.likelihood.precision(fit.parameters)) is not None:
+            prior = prior - precision @ parameters.square() / 2
+        if prior.requires_grad:
+            prior.backward()
+        for slot, value in zip(self.slots, values, strict=True):
+            if slot.raw.grad is not None:
+                linear = linear + (slot.raw.grad * value).sum()
+        linear.backward()
+        assert vector.grad is not None
+        return fit.evidence + prior.item(), vector.grad.cpu().numpy()
+
+    def _climb(self, start: Vector, x: Tensor, y: Tensor) -> tuple[Vector, Laplace]:
+        best, best_point = self._fit(start, x, y, self.max_rank, None), start
+        if not len(start):
+            return start, best
+        first, slope = self._gain(start, best, x)
+        # L-BFGS-B's first step is the gradient itself. Unscaled, it lands in a flat corner of the box.
+        scale, highest = max(1.0, float(np.abs(slope).max())), first
+
+        def loss(point: Vector) -> tuple[float, Vector]:
+            nonlocal best, best_point, highest
+            if np.array_equal(point, start):
+                return 0.0, -slope / scale
+            fit = self._fit(point, x, y, self.max_rank, best)
+            value, gradient = self._gain(point, fit, x)
+            if value > highest:
+                best, best_point, highest = fit, point.copy(), value
+            return (first - value) / scale, -gradient / scale
+
+        bounds = self.bounds + [self.likelihood.bounds] * (len(start) - len(self.bounds))
+        enough = max(1.0, len(x) / _PILOT_ROWS) ** 2 * 1e-5 / scale
+        options = {"ftol": enough, "gtol": 1e-3 / scale, "maxls": 6, "maxiter": 300, "maxcor": 30}
+        minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+        return best_point, best

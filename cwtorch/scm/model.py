@@ -1,0 +1,270 @@
+"""A causal model on a DAG: fitted from a table, and asked what is, what would be, and what would have been."""
+
+import graphlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cwtorch import checks, storage, tables
+from cwtorch.bounds import Relation
+from cwtorch.errors import InputError
+from cwtorch.scm import _checks, saving
+from cwtorch.scm.answers import Answer, certain
+from cwtorch.scm.columns import Levels, Numbers, absent, listed
+from cwtorch.scm.mechanisms import Mechanism
+from cwtorch.scm.nodes import KINDS, Node, Root
+from cwtorch.scm.propagation import Fitted, Query
+
+DRAWS = 128
+MAX_DRAWS = 65_536
+
+
+class CausalModel:
+    """Declared nodes, each with its own independent noise.
+
+    Args:
+        nodes: maps each column's name to a `Root`, `Continuous`, `Binary`, `Nominal` or `Ordinal`.
+        device: where to fit and answer.
+
+    >>> from cwtorch import scm
+    >>> dose = np.linspace(0, 3, 60)
+    >>> table = pd.DataFrame({"dose": dose, "cured": dose + np.sin(40 * dose) > 1.5})
+    >>> model = CausalModel({"dose": Root(), "cured": scm.Binary(["dose"])}).fit(table)
+    >>> cured = model.counterfactual(table.head(1), do={"dose": 2.5})["cured"]
+    >>> cured.levels, bool(cured.probs[0, 1] > 0.8)
+    ([False, True], True)
+
+    Raises:
+        InputError: a parent is not a node, or the graph has a cycle.
+    """
+
+    def __init__(self, nodes: Mapping[str, Node], device: torch.device | str = "cpu") -> None:
+        if not isinstance(nodes, Mapping):
+            raise InputError(f"nodes is {checks.described(nodes)}. Pass a dict from column names to nodes.")
+        for name in checks.names_of("nodes", list(nodes)):
+            if not isinstance(node := nodes[name], tuple(KINDS.values())):
+                raise InputError(f"node {name!r} is {node!r}. Pass one such as Root() or Ordinal(parents).")
+            if unknown := [parent for parent in node.parents if parent not in nodes]:
+                raise InputError(f"{unknown[0]!r} is a parent of {name!r} but no node. Declare it, as a root.")
+        try:
+            order = graphlib.TopologicalSorter({name: nodes[name].parents for name in nodes}).static_order()
+            self.nodes = {name: nodes[name] for name in order}
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(map(repr, error.args[1]))
+            raise InputError(f"the graph has the cycle {cycle}. Remove one of those parents.") from error
+        self.device = torch.device(device)
+        self._fitted: Fitted | None = None
+
+    def fit(self, table: pd.DataFrame, *, missing: str = "error") -> Self:
+        """Fit every mechanism by marginal likelihood. The result does not depend on any seed.
+
+        Args:
+            missing: "error", or "drop" to leave out rows that lack a value of any node.
+
+        Raises:
+            InputError: a column is absent, or has values that are missing or do not suit its node.
+        """
+        table = table[_complete(table, {name: node.levels for name, node in self.nodes.items()}, missing)]
+        columns = {name: node.column(table, name) for name, node in self.nodes.items()}
+        mechanisms = {}
+        with torch.inference_mode(False), torch.enable_grad():
+            values = {name: self._tensor(column.read(table, name)) for name, column in columns.items()}
+            for name, node in self.nodes.items():
+                if not isinstance(node, Root):
+                    parents = [columns[parent].features(values[parent]) for parent in node.parents]
+                    try:
+                        mechanisms[name] = node.fit(parents, columns[name], values[name])
+                    except InputError as error:
+                        raise InputError(f"node {name!r}: {error}") from error
+        self._fitted = Fitted(self.nodes, columns, mechanisms)
+        return self
+
+    def counterfactual(
+        self,
+        rows: pd.DataFrame,
+        do: Mapping[str, Any],
+        *,
+        relations: Mapping[str, Relation] | None = None,
+        seed: int = 0,
+        draws: int = DRAWS,
+        level: float = 0.95,
+        missing: str = "error",
+    ) -> Answer:
+        """What each row's nodes would have been under `do`, given what they were.
+
+        Args:
+            rows: a value of every node.
+            do: maps nodes to a value, or to one for each row.
+            relations: for discrete nodes, the changes of level that their bounds admit.
+            draws: of the latent functions. The noise is integrated out exactly.
+            level: the probability of the credible intervals.
+            missing: "error", or "drop" to answer only for complete rows.
+        """
+        relations = self._relations({} if relations is None else relations, self._names(do))
+        targets = self.fitted.descendants(set(do)) | set(relations)
+        query = Query(self.fitted, "counterfactual", targets, relations, *_sampling(draws, seed, level))
+        return self._answer(query, rows, self.nodes, do, missing)
+
+    def interventional(
+        self,
+        rows: pd.DataFrame,
+        do: Mapping[str, Any],
+        *,
+        seed: int = 0,
+        draws: int = DRAWS,
+        level: float = 0.95,
+        missing: str = "error",
+    ) -> Answer:
+        """The law under `do` for new units that share a row's values of all that `do` cannot affect.
+
+        Only those columns are read. Arguments are as for `counterfactual`.
+        """
+        targets = self.fitted.descendants(self._names(do))
+        query = Query(self.fitted, "interventional", targets, {}, *_sampling(draws, seed, level))
+        return self._answer(query, rows, [n for n in self.nodes if n not in {*do, *targets}], do, missing)
+
+    def observational(
+        self, rows: pd.DataFrame, *, seed: int = 0, draws: int = DRAWS, level: float = 0.95, missing: str = "error"
+    ) -> Answer:
+        """Each node's law given its observed parents. Only parents' columns are read."""
+        query = Query(self.fitted, "observational", set(self.mechanisms), {}, *_sampling(draws, seed, level))
+        parents = {parent for node in self.nodes.values() for parent in node.parents}
+        return self._answer(query, rows, [n for n in self.nodes if n in parents] or self.nodes, {}, missing)
+
+    def summary(self) -> pd.DataFrame:
+        """One line for each fitted process: its evidence, how well its factor does, and its kernel.
+
+        `left_out` is the most prior variance, over the noise's, that the factor of that `rank` misses at a
+        training row. For a named kernel, `length PARENT` is in a continuous parent's own units.
+        """
+        lines = []
+        for name, mechanism in self.mechanisms.items():
+            node, column = self.nodes[name], self.fitted.columns[name]
+            assert not isinstance(node, Root)
+            for label, process in zip(node.fits(column), mechanism.posteriors, strict=True):
+                evidence, left_out = float(process.evidence), float(process.left_out)
+                if isinstance(column, Numbers):
+                    evidence -= column.rows * math.log(column.scale)
+                line = {"node": name, "level": label, "evidence": evidence, "rank": len(process.pivots)}
+                line |= {"left_out": left_out, "within_tolerance": left_out <= node.tolerance}
+                lines.append(line | node.hyperparameters(process.kernel, self.fitted.columns))
+        return pd.DataFrame(lines)
+
+    @property
+    def fitted(self) -> Fitted:
+        if self._fitted is None:
+            raise InputError("this model is not fitted. Call fit(table) first.")
+        return self._fitted
+
+    @property
+    def mechanisms(self) -> Mapping[str, Mechanism]:
+        """The fitted equations: an ordinal one has `cutpoints`, and a continuous one `noise`."""
+        return self.fitted.mechanisms
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write the fitted model as one safetensors file."""
+        saving.save(path, self.fitted)
+
+    @classmethod
+    def load(
+        cls, path: storage.PathLike, device: torch.device | str = "cpu", kernels: Mapping[str, Any] | None = None
+    ) -> Self:
+        """Read what `save` wrote. No code in the file is run.
+
+        Args:
+            kernels: for each node whose kernel has custom code or priors, a new kernel of that structure.
+                Its fitted values come from the file.
+
+        Raises:
+            InputError: the file is damaged, or such a kernel is missing or differs from the one fitted.
+        """
+        fitted = saving.load(path, torch.device(device), kernels or {})
+        model = cls(fitted.nodes, device)
+        model._fitted = fitted
+        return model
+
+    def _answer(self, query: Query, rows: Any, names: Iterable[str], do: Mapping[str, Any], missing: str) -> Answer:
+        columns = self.fitted.columns
+        kept = _complete(rows, {name: getattr(columns[name], "labels", None) for name in names}, missing)
+        settings = {name: self._setting(name, value, rows.index, kept) for name, value in do.items()}
+        rows = rows if kept.all() else rows[kept]
+        facts = {name: self._tensor(columns[name].read(rows, name)) for name in names}
+        known = facts | settings
+        nodes = {name: certain(columns[name], known[name], query.abduct) for name in known}
+        nodes |= query.run(facts, settings)
+        nodes = {name: nodes[name] for name in self.nodes if name in nodes}
+        caveats = [f"{name}: {each.caveat}" for name, each in query.relations.items() if each.caveat]
+        return Answer(query.kind, rows.index, query.targets, query.level, caveats, nodes, facts)
+
+    def _setting(self, name: str, value: Any, index: "pd.Index[Any]", kept: Any) -> Tensor:
+        """(N,) the values that `do` gives a node in the rows that are kept."""
+        if isinstance(value, pd.Series) and not value.index.equals(index):
+            raise InputError(f"do[{name!r}] has another index than the rows. Align it, or pass .to_numpy().")
+        value = value.tolist() if isinstance(value, Tensor) else value
+        cells = np.asarray(value, dtype=None if isinstance(value, np.ndarray | pd.Series) else object)
+        if cells.shape not in [(), (len(index),)]:
+            raise InputError(f"do[{name!r}] has shape {cells.shape}. Pass one value, or {len(index):,}.")
+        table = pd.DataFrame({name: cells[kept]}, index[kept]) if cells.ndim else pd.DataFrame({name: cells[None]})
+        table = table.infer_objects()
+        column = self.fitted.columns[name]
+        try:
+            if (empty := absent(table, name, getattr(column, "labels", None))).any():
+                raise InputError(f"{tables.some_rows(table[name][empty])}: missing. Give a value.")
+            values = column.read(table, name)
+        except InputError as error:
+            if cells.ndim:
+                raise InputError(f"do[{name!r}]: {error}") from error
+            wanted = f"one of {listed(column.labels)}" if isinstance(column, Levels) else "a finite number"
+            raise InputError(f"do sets {name!r} to {value!r}. Pass {wanted}.") from error
+        return self._tensor(values).expand(int(kept.sum())).contiguous()
+
+    def _names(self, do: Any) -> set[str]:
+        if not isinstance(do, Mapping):
+            raise InputError(f"do is {checks.described(do)}. Pass a dict from nodes to their new values.")
+        if unknown := [name for name in do if name not in self.nodes]:
+            raise InputError(f"do names {unknown[0]!r}, which is no node. Choose from {listed(list(self.nodes))}.")
+        return set(do)
+
+    def _relations(self, relations: Any, do: set[str]) -> dict[str, Relation]:
+        if not isinstance(relations, Mapping):
+            raise InputError(f"relations is {checks.described(relations)}. Pass a dict from nodes to Relations.")
+        for name, relation in relations.items():
+            column = self.fitted.columns.get(name)
+            if not isinstance(column, Levels) or name in do or name not in self.mechanisms:
+                raise InputError(f"relations names {name!r}. Name a discrete node with parents, not set by do.")
+            count = len(column.labels)
+            if not isinstance(relation, Relation) or relation.shape != (count, count):
+                raise InputError(f"relations[{name!r}] is {relation!r}. Pass a Relation on {count} states.")
+        return dict(relations)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), device=self.device)
+
+
+def _sampling(draws: int, seed: int, level: float) -> tuple[int, int, float]:
+    checks.number("draws", checks.whole_number("draws", draws, 1), most=MAX_DRAWS, least=1)
+    return int(draws), checks.whole_number("seed", seed, 0), _checks.fraction("level", level)
+
+
+def _complete(table: Any, levels: Mapping[str, Any], missing: str) -> np.typing.NDArray[np.bool_]:
+    """Which rows have a value in each of these columns, whose declared levels are given."""
+    _checks.choice("missing", missing, "error", "drop")
+    if not isinstance(table, pd.DataFrame):
+        raise InputError(f"the rows are {checks.described(table)}. Pass a DataFrame, as table.iloc[[0]] is.")
+    kept = np.ones(len(table), dtype=bool)
+    for name, labels in levels.items():
+        empty = absent(table, name, labels)
+        if missing == "error" and empty.any():
+            raise InputError(
+                f"column {name!r}, {tables.some_rows(tables.column(table, name)[empty])}: missing. "
+                "Fill the cells, or drop such rows with missing='drop' (--drop-missing in a command)."
+            )
+        kept &= ~empty
+    if not kept.any():
+        raise InputError(f"the table has no complete row among its {len(table):,}. Pass at least one.")
+    return kept

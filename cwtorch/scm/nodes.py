@@ -1,0 +1,281 @@
+"""What a user declares about each node. Its type fixes the coupling, which no fit can reveal."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cwtorch import checks, tables
+from cwtorch.errors import InputError
+from cwtorch.scm import _checks, columns, mechanisms
+from cwtorch.scm.columns import Column, Levels, Numbers
+from cwtorch.scm.gp import kernels, likelihoods
+from cwtorch.scm.gp.posterior import Posterior
+from cwtorch.scm.gp.search import Search
+
+MAX_SOFTMAX_LEVELS = 20
+
+Tasks = list[tuple[likelihoods.Likelihood, Tensor]]
+
+
+@dataclass
+class Root:
+    """A node with no parents in the model. It is given by each row, and never fitted.
+
+    Args:
+        levels: its labels. Without them, a column of numbers is continuous and any other is discrete.
+        ordered: whether `levels` run from lowest to highest.
+    """
+
+    levels: Sequence[Hashable] | None = None
+    ordered: bool = False
+    parents: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        self.levels = columns.declared_levels(self.levels)
+        if not isinstance(self.ordered, bool):
+            raise InputError(f"ordered is {self.ordered!r}. Pass True or False.")
+
+    def column(self, table: pd.DataFrame, name: str) -> Column:
+        cells = tables.column(table, name)
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            return _levels(table, name, self.levels, self.ordered or bool(cells.dtype.ordered))
+        if self.levels is None and cells.dtype.kind != "b":
+            # One number among the texts makes the others typing errors, not levels.
+            texts = cells.drop_duplicates() if cells.dtype.kind == "O" else [0]
+            if any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
+                return Numbers.of(Numbers.read(table, name))
+        return _levels(table, name, self.levels, self.ordered)
+
+
+@dataclass
+class Process(ABC):
+    """A node whose equation is a Gaussian process in its parents.
+
+    Args:
+        parents: names of other nodes.
+        kernel: "rbf", "matern52", "matern32" or "matern12", each with a variance and a length scale per
+            parent; or a GPyTorch kernel on the encoded parents, of which a copy is fitted.
+        tolerance: the most prior variance, relative to the noise's, that the low-rank factor may leave out
+            at any training row.
+        max_rank: the factor stops growing here, even short of `tolerance`.
+    """
+
+    parents: Sequence[str]
+    _: KW_ONLY
+    kernel: Any = "rbf"
+    tolerance: float = 1e-6
+    max_rank: int = 512
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.parents, list | tuple | pd.Index) or not len(self.parents):
+            raise InputError(f"parents is {self.parents!r}. Pass a list of names; a node with none is a Root.")
+        self.parents = checks.names_of("parents", self.parents)
+        self.tolerance = _checks.fraction("tolerance", self.tolerance)
+        self.max_rank = checks.whole_number("max_rank", self.max_rank, 1)
+        if not kernels.is_kernel(self.kernel):
+            _checks.choice("kernel, if not a GPyTorch kernel,", self.kernel, *kernels.NAMED)
+
+    @abstractmethod
+    def column(self, table: pd.DataFrame, name: str) -> Column: ...
+
+    @abstractmethod
+    def tasks(self, column: Any, y: Tensor) -> Tasks:
+        """For each process to fit: its likelihood and its outcomes."""
+
+    @abstractmethod
+    def mechanism(self, column: Any, posteriors: list[Posterior]) -> mechanisms.Mechanism: ...
+
+    def fits(self, column: Any) -> list[Hashable]:
+        """For each process, the level that it sets against the rest, or None."""
+        return [None]
+
+    def hyperparameters(self, kernel: Any, encodings: Mapping[str, Column]) -> dict[str, float]:
+        """Of a named kernel after fitting."""
+        if not isinstance(self.kernel, str):
+            return {}
+        found, lengths, at = {"variance": kernel.outputscale.item()}, kernel.base_kernel.lengthscale[0].tolist(), 0
+        for parent in self.parents:
+            found[f"length {parent}"] = lengths[at] * getattr(encodings[parent], "scale", 1.0)
+            at += len(encodings[parent].features(torch.tensor(0)))
+        return found
+
+    def fit(self, parents: list[Tensor], column: Column, y: Tensor) -> mechanisms.Mechanism:
+        x, posteriors = torch.cat(parents, -1), []
+        groups = torch.cat([torch.full(part.shape[1:], k) for k, part in enumerate(parents)]).to(x.device)
+        for likelihood, outcomes in self.tasks(column, y):
+            named = isinstance(self.kernel, str)
+            kernel = kernels.named(self.kernel, x.shape[1], len(x)) if named else self._own_kernel(x)
+            # With one outcome only, the evidence drives the variance up without limit, and Laplace's
+            # approximation then gives the unseen outcome a large chance. At 10 it gets about 1/n.
+            ceiling = 10.0 if (outcomes == outcomes[0]).all() else math.inf
+            options = self.tolerance, self.max_rank, groups if named else None, ceiling
+            fit = Search(kernel.to(x.device), likelihood, *options).run(x, outcomes)
+            posteriors.append(Posterior.of(fit, kernel, x))
+            del fit  # its factor is the largest thing in memory
+        return self.mechanism(column, posteriors)
+
+    def _own_kernel(self, x: Tensor) -> kernels.Kernel:
+        kernel: kernels.Kernel = copy.deepcopy(self.kernel).to(x).train()
+        remedy = (
+            f"Pass an unbatched kernel on {x.shape[1]} columns: one for each parent, "
+            "but one for each level of an unordered parent with three or more."
+        )
+        try:
+            shape = kernels.covariance(kernel, x[:1], x[:1]).shape
+        except (RuntimeError, IndexError) as error:
+            raise InputError(f"the kernel fails on the parents ({error}). {remedy}") from error
+        if shape != (1, 1):
+            raise InputError(f"the kernel gives shape {tuple(shape)} for one pair of rows. {remedy}")
+        return kernel
+
+
+@dataclass
+class Continuous(Process):
+    """y = f(parents) + normal noise. A counterfactual keeps the noise. Other arguments: see `Process`."""
+
+    levels: ClassVar[None] = None
+
+    def column(self, table: pd.DataFrame, name: str) -> Numbers:
+        return Numbers.of(Numbers.read(table, name))
+
+    def tasks(self, column: Numbers, y: Tensor) -> Tasks:
+        return [(likelihoods.Gaussian(), column.features(y)[:, 0])]
+
+    def mechanism(self, column: Numbers, posteriors: list[Posterior]) -> mechanisms.Additive:
+        return mechanisms.Additive(posteriors, column)
+
+
+@dataclass
+class _Discrete(Process):
+    levels: Sequence[Hashable] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.levels = columns.declared_levels(self.levels)
+
+    def column(self, table: pd.DataFrame, name: str) -> Levels:
+        column = _levels(table, name, self.levels, ordered=isinstance(self, Ordinal))
+        if len(column.labels) < 2:
+            raise InputError(f"column {name!r} has only the level {column.labels[0]!r}. Declare two or more.")
+        return column
+
+
+@dataclass
+class Binary(_Discrete):
+    """The second level if f(parents) + noise > 0: a shared uniform threshold. Other arguments: see `Process`.
+
+    Args:
+        levels: its two labels; by default the column's, sorted.
+        link: "logistic" or "probit", the law of the noise.
+    """
+
+    link: str = "logistic"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.choice("link", self.link, "logistic", "probit")
+
+    def column(self, table: pd.DataFrame, name: str) -> Levels:
+        column = super().column(table, name)
+        if len(column.labels) > 2:
+            found = columns.listed(column.labels)
+            raise InputError(f"the binary column {name!r} has levels {found}. Declare it nominal or ordinal.")
+        return column
+
+    def tasks(self, column: Levels, y: Tensor) -> Tasks:
+        return [(likelihoods.Probit([0.0]) if self.link == "probit" else likelihoods.Logistic(), y)]
+
+    def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Threshold:
+        return mechanisms.Threshold(posteriors, likelihoods.Probit([0.0]), logistic=self.link == "logistic")
+
+
+@dataclass
+class Nominal(_Discrete):
+    """argmax log p(parents) + Gumbel noise: the Gumbel-max coupling. Other arguments: see `Process`.
+
+    Args:
+        levels: its labels; by default the column's, sorted.
+        method: "one-vs-rest" renormalises a binary fit for each class; "softmax" fits all with one kernel.
+    """
+
+    method: str = "one-vs-rest"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.choice("method", self.method, "one-vs-rest", "softmax")
+
+    def tasks(self, column: Levels, y: Tensor) -> Tasks:
+        joint = self._joint(column)
+        tasks: Tasks = []
+        if joint:
+            tasks.append((likelihoods.Softmax(len(joint)), torch.searchsorted(y.new_tensor(joint), y)))
+        alone = [k for k in range(len(column.labels)) if k not in joint]
+        return tasks + [(likelihoods.Logistic(), (y == k).long()) for k in alone]
+
+    def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Race:
+        return mechanisms.Race(posteriors, self._joint(column))
+
+    def fits(self, column: Levels) -> list[Hashable]:
+        joint = self._joint(column)
+        return [None] * bool(joint) + [label for k, label in enumerate(column.labels) if k not in joint]
+
+    def _joint(self, column: Levels) -> list[int]:
+        """The classes that share a softmax. One with no rows is fitted alone, where its variance is capped."""
+        seen = [k for k, count in enumerate(column.counts) if count and self.method == "softmax"]
+        if len(seen) > MAX_SOFTMAX_LEVELS:
+            raise InputError(f"softmax takes {MAX_SOFTMAX_LEVELS} levels, not {len(seen)}. Use one-vs-rest.")
+        return seen if len(seen) > 1 else []
+
+
+@dataclass
+class Ordinal(_Discrete):
+    """How many cutpoints lie below f(parents) + N(0, 1): the comonotone coupling. Other arguments: see `Process`.
+
+    Args:
+        levels: its labels from lowest to highest. Only numbers and ordered categoricals may leave them out.
+        cutpoints: one fewer than the levels, increasing. By default they are learned, and averaged over.
+    """
+
+    cutpoints: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cutpoints is not None:
+            cuts = _checks.tensor("cutpoints", self.cutpoints)
+            if cuts.ndim != 1 or not cuts.isfinite().all() or any(a >= b for a, b in pairwise(cuts)):
+                raise InputError(f"cutpoints is {self.cutpoints!r}. Pass a list of increasing numbers.")
+            self.cutpoints = tuple(cuts.tolist())
+
+    def tasks(self, column: Levels, y: Tensor) -> Tasks:
+        return [(self._likelihood(column), y)]
+
+    def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Threshold:
+        return mechanisms.Threshold(posteriors, self._likelihood(column), logistic=False)
+
+    def _likelihood(self, column: Levels) -> likelihoods.Probit:
+        count = len(column.labels)
+        if self.cutpoints is None:
+            below = np.cumsum(np.add(column.counts, 0.5))
+            return likelihoods.LearnedProbit(count, anchor=int(np.abs(below[:-1] - below[-1] / 2).argmin()))
+        if len(self.cutpoints) != count - 1:
+            raise InputError(f"{len(self.cutpoints)} cutpoints were given for {count} levels. Pass {count - 1}.")
+        return likelihoods.Probit(list(self.cutpoints))
+
+
+Node = Root | Continuous | Binary | Nominal | Ordinal
+KINDS: dict[str, type[Node]] = {kind.__name__.lower(): kind for kind in (Root, Continuous, Binary, Nominal, Ordinal)}
+
+
+def _levels(table: pd.DataFrame, name: str, labels: Sequence[Hashable] | None, ordered: bool) -> Levels:
+    column = Levels(tuple(labels or columns.found_levels(table, name, ordered)), ordered)
+    counts = np.bincount(column.read(table, name), minlength=len(column.labels))
+    return replace(column, counts=tuple(counts.tolist()))

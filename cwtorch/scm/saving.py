@@ -1,0 +1,99 @@
+"""The file of a fitted causal model. docs/counterfactuals.md describes the format."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cwtorch import storage
+from cwtorch.errors import InputError
+from cwtorch.scm.columns import Column, Levels, Numbers
+from cwtorch.scm.gp import kernels
+from cwtorch.scm.gp.posterior import Posterior
+from cwtorch.scm.nodes import KINDS, Node, Root
+from cwtorch.scm.propagation import Fitted
+
+KIND, VERSION = "causal model", 1
+
+
+def save(path: storage.PathLike, model: Fitted) -> None:
+    entries, tensors = [], {}
+    for k, (name, node) in enumerate(model.nodes.items()):
+        options = {field.name: getattr(node, field.name) for field in fields(node)}
+        column = asdict(model.columns[name])
+        for holder, key in (options, "levels"), (column, "labels"):
+            if holder.get(key):
+                holder[key] = [_plain(label) for label in holder[key]]
+        entry = {"name": name, "type": type(node).__name__.lower(), "options": options, "column": column}
+        if not isinstance(node, Root):
+            if not isinstance(node.kernel, str):
+                options["kernel"] = kernels.describe(node.kernel)
+                tensors |= _under(f"{k}.kernel", node.kernel.state_dict())
+            for j, process in enumerate(model.mechanisms[name].posteriors):
+                tensors |= _under(f"{k}.{j}.posterior", process.tensors())
+                tensors |= _under(f"{k}.{j}.kernel", process.kernel.state_dict())
+        entries.append(entry)
+    storage.save(path, KIND, VERSION, {"nodes": entries}, tensors)
+
+
+def load(path: storage.PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitted:
+    config, tensors = storage.load(path, KIND, VERSION)
+    nodes: dict[str, Node] = {}
+    columns: dict[str, Column] = {}
+    mechanisms = {}
+    for k, entry in enumerate(config["nodes"]):
+        name, options, saved = entry["name"], entry["options"], entry["column"]
+        column = columns[name] = (
+            Levels(tuple(saved["labels"]), saved["ordered"], tuple(saved["counts"]))
+            if "labels" in saved
+            else Numbers(**saved)
+        )
+        mismatch = InputError(
+            f"node {name!r} of {path} needs the kernel that it was declared with: that has custom code, priors "
+            f"or settings, which a file cannot hold. Pass a new one like it, as kernels={{{name!r}: kernel}}."
+        )
+        if not isinstance(recipe := options.get("kernel", ""), str):
+            template = copy.deepcopy(given.get(name)) if name in given or not recipe else kernels.build(recipe)
+            options["kernel"] = _restored(template, _part(tensors, f"{k}.kernel"), mismatch)
+        node = nodes[name] = KINDS[entry["type"]](**options)
+        if isinstance(node, Root):
+            continue
+        posteriors = []
+        for j in range(len(node.fits(column))):
+            state = {key: value.to(device) for key, value in _part(tensors, f"{k}.{j}.posterior").items()}
+            pivots, root = state["pivots"], state["root"]
+            blank = kernels.named(recipe, pivots.shape[1], 1) if isinstance(recipe, str) else node.kernel
+            kernel = _restored(copy.deepcopy(blank), _part(tensors, f"{k}.{j}.kernel"), mismatch).to(device)
+            # Equal parameters do not make equal kernels: Matérn's ν, for one, is not among them.
+            found = kernels.covariance(kernel.eval(), pivots, pivots)
+            if not torch.allclose(found, root @ root.T, rtol=0, atol=1e-5 * found.abs().max().item()):
+                raise mismatch
+            posteriors.append(Posterior(kernel, **state))
+        mechanisms[name] = node.mechanism(column, posteriors)  # type: ignore[arg-type]
+    return Fitted(nodes, columns, mechanisms)
+
+
+def _restored(kernel: Any, state: dict[str, Tensor], mismatch: InputError) -> kernels.Kernel:
+    if not kernels.is_kernel(kernel):
+        raise mismatch
+    try:
+        kernel.double().load_state_dict(state)
+    except RuntimeError as error:
+        raise mismatch from error
+    return kernel  # type: ignore[no-any-return]
+
+
+def _plain(label: Hashable) -> Hashable:
+    """A label that JSON can hold. Any other, such as an interval, is kept as the text that it still matches."""
+    return label if isinstance(label, str | int | float) else str(label)
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name[len(prefix) + 1 :]: tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}.")}

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,7 +38,8 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> pd.
     The suffix picks the format: `.parquet` or `.pq`, `.jsonl` or `.ndjson`, and otherwise UTF-8 text
     separated by commas, semicolons, tabs or bars. Blank rows, and titles above the header, are left out.
     The index is each row's line in the file (its position from 1, for Parquet). `attrs["levels"]` holds
-    the order of Parquet's ordered categorical columns.
+    the order of Parquet's ordered categorical columns. Its columns of bytes, such as images, are not loaded:
+    their cells are empty, and `attrs["binary"]` names them.
 
     Args:
         columns: names that the table must have, as `find_column` matches them. They also mark the header.
@@ -168,8 +170,18 @@ def _text(path: Path) -> str:
 
 
 def _parquet(path: Path) -> pd.DataFrame:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def holds_bytes(kind: Any) -> bool:
+        nested = any(holds_bytes(kind.field(k).type) for k in range(kind.num_fields))
+        return nested or kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
     try:
-        typed = pd.read_parquet(path)
+        schema = pq.read_schema(path)
+        binary = [field.name for field in schema if holds_bytes(field.type)]
+        light = [name for name in schema.names if name not in binary]
+        typed = pq.read_table(path, columns=light, use_pandas_metadata=True).to_pandas()
     except ValueError as error:
         raise InputError(f"{path} is damaged or not Parquet ({error}). Export it again.") from error
     if any(name is not None and name not in typed.columns for name in typed.index.names):
@@ -182,7 +194,8 @@ def _parquet(path: Path) -> pd.DataFrame:
         if isinstance(values.dtype, pd.CategoricalDtype) and values.dtype.ordered:
             levels[name] = [str(level).strip() for level in values.dtype.categories]
     table = pd.DataFrame(cells, index=pd.RangeIndex(1, len(typed) + 1), dtype=str)
-    table.attrs["levels"] = levels
+    table[binary] = ""
+    table.attrs.update(levels=levels, binary=binary)
     return table
 
 

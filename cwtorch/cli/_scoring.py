@@ -1,0 +1,101 @@
+"""The options that `audit` and `calibrate` share, and what they mean."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from cwtorch.errors import InputError
+
+if TYPE_CHECKING:
+    from cwtorch.atlas import Atlas
+    from cwtorch.audit import Auditor
+    from cwtorch.scoring import Pairs
+
+PAIRS = "A folder of sources; a CSV, JSONL or Parquet manifest; or PIE-Bench's mapping_file.json."
+ATLASES = "identity, shifts:RADIUS, rotations:DEGREES,... or stored"
+
+
+def _reading(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Reading the pairs")
+
+
+def _design(text: str, default: str) -> Any:
+    return Option(help=text, show_default=default, rich_help_panel="The auditor")
+
+
+Edits = Annotated[Path | None, typer.Argument(help="The folder of edits, after a folder of sources or a mapping file.")]
+Masks = Annotated[Path | None, _reading("A folder of masks of the edited areas, matched by stem.")]
+Labels = Annotated[Path | None, _reading("A folder of label maps, whose segments replace the grid.")]
+Columns = Annotated[list[str] | None, _reading("A manifest's own name for a field; may be repeated.", "FIELD=NAME")]
+MaskMarks = Annotated[str | None, _reading("The colour of the edited area in masks.", "white|black|alpha")]
+Resize = Annotated[bool, _reading("Resize a pair's other files to the size of its edit.")]
+ValueRange = Annotated[tuple[float, float] | None, _reading("Black and white in 16-bit files.", "LOW HIGH")]
+AtlasSpec = Annotated[str | None, _design(f"The witnesses: {ATLASES}.", "identity")]
+Grid = Annotated[str | None, _design("The protected regions, as ROWSxCOLUMNS.", "4x4")]
+Loss = Annotated[str | None, _design("rmse, mae or max.", "rmse")]
+Exceptions = Annotated[int | None, _design("Regions that may fail.", "0")]
+FreeMargin = Annotated[int | None, _design("Pixels by which masks are grown.", "0")]
+Border = Annotated[str | None, _design("What warps bring in from outside: ignore, or fill with black.", "ignore")]
+Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="a GPU if there is one")]
+Workers = Annotated[int | None, Option(help="Processes that decode.", show_default="one per core")]
+Worst = Annotated[int, Option(min=0, max=100, help="Pairs that the report shows.")]
+Csv = Annotated[Path | None, Option(help="Also export every row to this CSV file.", dir_okay=False)]
+
+
+def opened(pairs: Path, edits: Path | None, column: list[str] | None, **options: Any) -> "Pairs":
+    from cwtorch.scoring import Pairs
+
+    columns = {}
+    for mapping in column or ():
+        field, _, name = mapping.partition("=")
+        if not name:
+            raise InputError(f"--column was {mapping!r}. Pass FIELD=NAME, such as edited=target_img.")
+        columns[field.strip()] = name.strip()
+    found = Pairs(pairs, edits, columns=columns, **options)
+    if found.ignored_columns:
+        typer.echo(f"Columns not used: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
+    return found
+
+
+def check_target(option: str, target: Path | None, *inputs: Path | None, made: Path | None = None) -> None:
+    """Refuse, before the work, a file that could not be written or would replace an input. `made` will exist."""
+    if target is None:
+        return
+    if any(each is not None and each.resolve() == target.resolve() for each in inputs):
+        raise InputError(f"{option} was {target}, which is also an input. Choose another name.")
+    will_exist = made is not None and made.resolve().is_relative_to(target.parent.resolve())
+    if not (target.parent.is_dir() or will_exist):
+        raise InputError(f"{option} was {target}, but there is no folder {target.parent}. Create it first.")
+
+
+def _atlas(spec: str, border: Any, pairs: "Pairs") -> "Atlas":
+    from cwtorch import atlas
+
+    kind, _, argument = spec.partition(":")
+    try:
+        values = [float(value) for value in argument.split(",")] if argument else []
+    except ValueError:
+        kind, values = "", []
+    if kind == "identity" and not values:
+        return atlas.identity()
+    if kind == "shifts" and re.fullmatch(r"\d*", argument):
+        return atlas.shifts(int(argument or 1), border=border)
+    if kind == "rotations" and values:
+        return atlas.rotations(values, border=border)
+    if kind == "stored" and not values:
+        return atlas.stored(pairs.witness_names or None)
+    raise InputError(f"--atlas was {spec!r}. Pass {ATLASES}; for example shifts:2 or rotations:-10,0,10.")
+
+
+def designed(pairs: "Pairs", atlas: str | None, grid: str | None, border: str | None, **settings: Any) -> "Auditor":
+    """The auditor that the options describe. A setting that is None keeps its default."""
+    import cwtorch.audit as audit
+
+    if not (cells := re.fullmatch(r"(\d+)(?:[xX×](\d+))?", grid or "4")):
+        raise InputError(f"--grid was {grid!r}. Pass rows and columns, such as 4x4.")
+    given = {name: value for name, value in {**settings, "value_range": pairs.value_range}.items() if value is not None}
+    roles = audit.grid(int(cells[1]), int(cells[2] or cells[1]))
+    return audit.Auditor(_atlas(atlas or "identity", border or "ignore", pairs), roles, **given)

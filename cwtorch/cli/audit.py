@@ -1,0 +1,71 @@
+"""`cwtorch audit`: score pairs on disk into a result folder, and report on it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from cwtorch.cli import _scoring as shared
+from cwtorch.errors import InputError
+
+
+def audit(
+    pairs: Annotated[Path, typer.Argument(help=shared.PAIRS)],
+    edits: shared.Edits = None,
+    *,
+    out: Annotated[Path, Option(help="The result folder. A run that was begun there is resumed.", file_okay=False)],
+    auditor: Annotated[Path | None, Option(help="A saved auditor, as `cwtorch calibrate` writes.")] = None,
+    threshold: Annotated[float | None, Option(help="Without --auditor: the largest grade to accept.")] = None,
+    fail_under: Annotated[float | None, Option(metavar="RATE", help="Exit with 1 if acceptance is lower.")] = None,
+    csv: shared.Csv = None,
+    report: Annotated[bool, Option(help="Write report.html into the result folder.")] = True,
+    worst: shared.Worst = 6,
+    restart: Annotated[bool, Option("--restart", help="Discard the results in --out first.")] = False,
+    device: shared.Device = None,
+    workers: shared.Workers = None,
+    atlas: shared.AtlasSpec = None,
+    grid: shared.Grid = None,
+    loss: shared.Loss = None,
+    exceptions: shared.Exceptions = None,
+    free_margin: shared.FreeMargin = None,
+    border: shared.Border = None,
+    masks: shared.Masks = None,
+    mask_marks: shared.MaskMarks = None,
+    labels: shared.Labels = None,
+    column: shared.Columns = None,
+    resize: shared.Resize = False,
+    value_range: shared.ValueRange = None,
+) -> None:
+    """Audit edited images against their sources, and write the results and a report."""
+    settings = {"threshold": threshold, "loss": loss, "exceptions": exceptions, "free_margin": free_margin}
+    design = {"atlas": atlas, "grid": grid, "border": border, **settings}
+    if auditor is None and threshold is None:
+        raise InputError("there is no threshold. Pass --auditor FILE from `cwtorch calibrate`, or --threshold 0.02.")
+    if auditor is not None and (clash := [name for name, value in design.items() if value is not None]):
+        raise InputError(f"--auditor already fixes --{clash[0].replace('_', '-')}. Pass one or the other.")
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise InputError(f"--fail-under was {fail_under:g}. Pass a share from 0 to 1, such as 0.95.")
+    shared.check_target("--csv", csv, pairs, auditor, made=out)
+
+    from cwtorch import scoring
+    from cwtorch.audit import Auditor
+    from cwtorch.scoring.team import Team
+
+    files = shared.opened(
+        pairs, edits, column, masks=masks, labels=labels, mask_marks=mask_marks, resize=resize, value_range=value_range
+    )
+    judge = shared.designed(files, atlas, grid, border, **settings) if auditor is None else Auditor.load(auditor)
+    summary = scoring.score(files, judge, out, device=device, workers=workers, restart=restart)
+    if Team().rank:  # torchrun would end the first process too, if another failed
+        return
+    typer.echo(summary)
+    if csv is not None:
+        scoring.export_csv(out, csv)
+    if report:
+        typer.echo(f"Report: {scoring.write_report(out, files, judge, worst=worst)}")
+    if summary.errors == summary.count:
+        raise InputError("no pair could be audited. Mend the cause above, and run again with --restart.")
+    if fail_under is not None and summary.acceptance.rate < fail_under:
+        typer.echo(f"Failed: {summary.acceptance.hits:,} of {summary.count:,} is under {fail_under:g}.", err=True)
+        raise typer.Exit(1)

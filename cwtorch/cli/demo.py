@@ -1,0 +1,15 @@
+"""`cwtorch demo`: the whole audit on a few photographs, with no download."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Where to write.", file_okay=False)] = Path("cwtorch-demo"),
+) -> None:
+    """Calibrate, audit coherent edits and patchworks of photographs, and write a report."""
+    from cwtorch.demo import run
+
+    run(out, typer.echo)

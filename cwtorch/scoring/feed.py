@@ -1,0 +1,205 @@
+"""Turns the items of any Dataset into arrays that an auditor takes, or into the reason why it cannot."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from cwtorch import storage
+from cwtorch.audit import Auditor, Roles
+from cwtorch.audit.actions import action_indices
+from cwtorch.checks import described
+from cwtorch.errors import InputError
+from cwtorch.scoring.listing import TAGS, WITNESS
+from cwtorch.scoring.pairs import Pairs
+from cwtorch.scoring.results import Row
+
+_IMAGES = ("source", "edited", "witnesses")
+_FORM = "Yield (source, edited), or a dict with 'source' and 'edited', as tensors or arrays of shape (C,H,W)."
+
+
+class Pair(NamedTuple):
+    """`row` is the start of a result. It has an `error` where there are no `arrays`."""
+
+    row: Row
+    arrays: dict[str, NDArray[Any]]
+    roles: Roles | None = None
+
+
+class _InOrder:
+    """An iterable as a sequence, which is cheap to read from front to back."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        if isinstance(items, Iterator):
+            raise InputError("pairs was an iterator, which cannot be read twice. Pass a Dataset or a list.")
+        self._items, self._iterator, self._next = items, iter(()), float("inf")
+        self._count = len(items) if isinstance(items, Sized) else sum(1 for _ in items)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        if index < self._next:
+            self._iterator, self._next = iter(self._items), 0
+        skip, self._next = index - int(self._next), float("inf")  # after an exception, start again
+        item = next(islice(self._iterator, skip, None))
+        self._next = index + 1
+        return item
+
+
+class Feed:
+    """`pairs`, checked against `auditor`. With a `version`, a Dataset is trusted not to have changed."""
+
+    def __init__(self, pairs: Any, auditor: Auditor, version: str | None = None) -> None:
+        if not isinstance(auditor, Auditor):
+            raise InputError(f"auditor was {described(auditor)}. Pass a cw.Auditor; Auditor.load reads a saved one.")
+        pairs = Pairs(pairs) if isinstance(pairs, str) or hasattr(pairs, "__fspath__") else pairs
+        if isinstance(pairs, IterableDataset) or (isinstance(pairs, Iterable) and not hasattr(pairs, "__getitem__")):
+            pairs = _InOrder(pairs)
+        if not isinstance(pairs, Sized) or isinstance(pairs, Mapping) or not len(pairs):
+            raise InputError(f"pairs was {described(pairs)} with no items. Pass cw.scoring.Pairs or a Dataset.")
+        self.items: Any = pairs
+        self.auditor, self.version = auditor, version
+        self.files = pairs if isinstance(pairs, Pairs) else None
+        self._stored = auditor.atlas.source_dims == 5
+        self._order: list[int] | None = None
+        self.actions = auditor.atlas.actions
+        if self.files is not None:
+            self._check(self.files)
+
+    def _check(self, files: Pairs) -> None:
+        """Refuse at once what would fail on every pair."""
+        atlas, have = self.auditor.atlas, files.witness_names
+        if self._stored and not have:
+            raise InputError(f"this atlas needs witness images. Name them in manifest columns {WITNESS}NAME.")
+        if self._stored and set(atlas.names) == set(have):
+            self._order = [have.index(name) for name in atlas.names]
+        elif self._stored and atlas.kind == "stored" and not all(map(str.isdecimal, atlas.names)):
+            raise InputError(
+                f"the auditor's witnesses are {list(atlas.names)}, and the manifest has {list(have)}. "
+                f"Give it one column {WITNESS}NAME for each."
+            )
+        if len(self.actions) > 1:
+            try:
+                for action in filter(None, files.distinct("action")):
+                    self._action(action)
+            except InputError as error:
+                raise InputError(f"{error} If the column only labels pairs, pass --column group=action.") from error
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def fingerprint(self) -> str:
+        listing = self.files.fingerprint() if self.files is not None else None
+        return storage.fingerprint({"listing": listing, "count": len(self), "version": self.version}, {})
+
+    def stamp(self, position: int) -> int:
+        """What `read` would put in the row's `stamp`."""
+        if self.files is not None:
+            return self.files.stamp(position)
+        return 0 if self.version is not None else int(self.read(position).row["stamp"])
+
+    def read(self, position: int) -> Pair:
+        row: Row = {"position": position, "id": str(position), "stamp": 0}
+        try:
+            if self.files is not None:  # first, so that a file which changes while it is read is noticed later
+                row |= self.files.tags(position)
+                row["stamp"] = self.files.stamp(position)
+            item = self.items[position]
+            if self.files is None:
+                item = _as_mapping(item)
+                row |= {name: _text(item[name]) for name in TAGS if item.get(name) is not None}
+            arrays = {
+                name: _array(name, item[name]) for name in (*_IMAGES, "free", "labels") if item.get(name) is not None
+            }
+            if self.files is None and self.version is None:
+                row["stamp"] = _checksum(row, arrays, item.get("roles"))
+            return Pair(row, self._suited(row, item, arrays), item.get("roles"))
+        except Exception as error:  # one bad item must not end a run of a million
+            cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            return Pair(failed(row, cause), {})
+
+    def _action(self, action: Any) -> int:
+        """A manifest's cells are text, so an index may be too."""
+        if isinstance(action, str) and action not in self.actions and action.isdecimal():
+            action = int(action)
+        if not self.actions:  # a stored atlas without names
+            return int(action)
+        return int(action_indices(action, self.actions, 1, torch.device("cpu")))
+
+    def _suited(self, row: Row, item: Mapping[str, Any], arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        if self._stored and "witnesses" not in arrays and "source" in arrays:
+            arrays["witnesses"] = arrays.pop("source")
+        elif not self._stored:
+            arrays.pop("witnesses", None)
+        for name in ("edited", "witnesses" if self._stored else "source"):
+            if name not in arrays:
+                raise InputError(f"the item has no {name!r}. {_FORM}")
+        if self._order is not None:
+            arrays["witnesses"] = arrays["witnesses"][self._order]
+        if "action" in item and len(self.actions) != 1:  # with one action there is nothing to request
+            if item["action"] is None:
+                raise InputError("this pair has no action. Give one to every pair, or to none.")
+            index = self._action(row["action"])
+            arrays["action"], row["action"] = np.array(index), self.actions[index] if self.actions else row["action"]
+        if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype == np.uint16]:
+            gain, bias = self._levels([arrays[name] for name in wide])
+            arrays |= {name: arrays[name] * np.float32(gain) + np.float32(bias) for name in wide}
+        return arrays
+
+    def _levels(self, images: list[NDArray[Any]]) -> tuple[float, float]:
+        """The gain and bias that map 16-bit values onto the auditor's range."""
+        low, high = self.auditor.value_range
+        raw = self.files.value_range if self.files is not None else None
+        if raw is None and high - low > 255:
+            raw = low, high
+        if raw is None:
+            if (peak := max(int(image.max()) for image in images)) < 1 << 14:
+                raise InputError(
+                    f"its 16-bit values reach only {peak}, so they are probably 12- or 14-bit data. "
+                    "Give their range, as in --value-range 0 4095, or 0 65535 if the images are just dark."
+                )
+            raw = 0, 65535
+        gain = (high - low) / (raw[1] - raw[0])
+        return gain, low - raw[0] * gain
+
+
+def failed(row: Row, cause: str) -> Row:
+    error = cause.encode(errors="backslashreplace").decode()[:1000]
+    return {**row, "accepted": False, "valid": False, "patchwork": False, "error": error}
+
+
+def _as_mapping(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return {"source": item[0], "edited": item[1]}
+    if not isinstance(item, Mapping):
+        raise InputError(f"the item is {described(item)}. {_FORM}")
+    if "mask" in item and "free" not in item:
+        raise InputError("the item has a 'mask', whose polarity is unknown. Call it 'free', with True on the edit.")
+    return {"edited": item.get("coherent"), **item}
+
+
+def _text(value: Any) -> str:
+    return str(value.tolist() if hasattr(value, "tolist") else value).encode(errors="backslashreplace").decode()
+
+
+def _array(name: str, value: Any) -> NDArray[Any]:
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif":
+        raise InputError(f"{name} is {described(value)}. {_FORM}")
+    return value
+
+
+def _checksum(row: Row, arrays: dict[str, NDArray[Any]], roles: Roles | None) -> int:
+    text = [row, [(name, array.shape) for name, array in arrays.items()], roles and storage.fingerprint(*roles.state())]
+    checksum = zlib.crc32(repr(text).encode())
+    for array in arrays.values():
+        checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+    return checksum

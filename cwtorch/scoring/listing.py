@@ -1,0 +1,197 @@
+"""Which files make up each pair: from two folders, a manifest, or PIE-Bench's mapping file."""
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from cwtorch import tables
+from cwtorch.errors import InputError
+from cwtorch.scoring.embedded import Embedded
+from cwtorch.scoring.results import RUN_FILE
+
+IMAGES = ("source", "edited", "mask", "labels")
+TAGS = ("id", "action", "unit", "group")
+WITNESS = "witness_"
+# Formats that cannot be decoded are listed too, so that they become errors and do not vanish.
+_SUFFIXES = frozenset(("png", "jpg", "jpeg", "jfif", "webp", "gif", "avif", "heic", "heif", "bmp", "tif", "tiff"))
+_PARQUET = (".parquet", ".pq")
+
+
+@dataclass
+class Listing:
+    """Columns of text, one row per pair. They are Arrow arrays, which forked workers share without copying.
+
+    A path is relative to its field's root. It is `""` where a file is missing, and None where none is needed.
+    """
+
+    cells: dict[str, pa.Array]
+    roots: dict[str, str]
+    embedded: Embedded | None = None
+    runs: bool = False
+    """Whether `mask` holds PIE-Bench's starts and lengths, not paths."""
+    ignored: list[str] = field(default_factory=list)
+    """Columns of the manifest that are not used."""
+
+
+def _arrays(cells: Mapping[str, Iterable[str | None]]) -> dict[str, pa.Array]:
+    return {name: pa.array(list(values), pa.large_string()) for name, values in cells.items()}
+
+
+def _stem(path: str) -> str:
+    return unicodedata.normalize("NFC", path.rpartition(".")[0])  # macOS decomposes accents in file names
+
+
+def _images_in(folder: Path) -> dict[str, str]:
+    """Image files at any depth, by their path without its suffix. Hidden files and result folders are left out."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Pass two folders of images, or one manifest.")
+    found: dict[str, str] = {}
+    pending = [("", (folder.resolve(),))]
+    while pending:
+        prefix, ancestors = pending.pop()
+        with os.scandir(folder / prefix) as entries:
+            for entry in entries:
+                name = entry.name
+                if name.startswith("."):
+                    continue
+                if entry.is_dir():
+                    real = Path(entry.path).resolve()
+                    if real not in ancestors and not (real / RUN_FILE).exists():
+                        pending.append((f"{prefix}{name}/", (*ancestors, real)))
+                elif "." in name and name.rpartition(".")[2].lower() in _SUFFIXES:
+                    path = os.fsencode(prefix + name).decode(errors="backslashreplace")
+                    if (other := found.setdefault(stem := _stem(path), path)) != path:
+                        raise InputError(f"{other!r} and {path!r} in {folder} share the id {stem!r}. Rename one.")
+    if not found:
+        raise InputError(f"{folder} holds no images. Pass a folder of PNG, JPEG, WebP, GIF or AVIF files.")
+    return found
+
+
+def from_folders(folders: Mapping[str, Path]) -> Listing:
+    """Match files by stem. A source or an edit with no partner is listed too."""
+    if folders["source"].resolve() == folders["edited"].resolve():
+        raise InputError(f"the sources and the edits are both {folders['source']}. Pass two different folders.")
+    files = {name: _images_in(folder) for name, folder in folders.items()}
+    if not files["source"].keys() & files["edited"].keys():
+        first, second = (min(files[name].values()) for name in ("source", "edited"))
+        raise InputError(
+            f"no file in {folders['source']} (such as {first!r}) has the stem of one in {folders['edited']} "
+            f"(such as {second!r}). Give partners the same name, or list them in a manifest."
+        )
+    ids = sorted(files["source"].keys() | files["edited"].keys())
+    cells = {"id": ids} | {name: [found.get(each, "") for each in ids] for name, found in files.items()}
+    return Listing(_arrays(cells), {name: os.path.abspath(folder) for name, folder in folders.items()})
+
+
+def from_pie_bench(mapping: Path, edits: Path) -> Listing:
+    """Sources lie in `annotation_images` beside the mapping. Edits have their paths, or are named by id."""
+    remedy = "A .json file must be PIE-Bench's mapping_file.json; save other manifests as JSON Lines (.jsonl)."
+
+    def distinct(members: list[tuple[str, object]]) -> dict[str, object]:
+        refuse_duplicates(pd.Series([name for name, _ in members], range(1, len(members) + 1)), mapping)
+        return dict(members)
+
+    try:
+        entries = json.loads(mapping.read_text(encoding="utf-8-sig"), object_pairs_hook=distinct)
+        sources = [str(entry["image_path"]) for entry in entries.values()]
+        masks = [entry["mask"] for entry in entries.values()]
+        runs = [each if isinstance(each, str) else " ".join(map(str, each)) for each in masks]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{mapping} cannot be read ({type(error).__name__}: {error}). {remedy}") from error
+    if not entries:
+        raise InputError(f"{mapping} lists no pairs. {remedy}")
+    files = _images_in(edits)
+    cells = {
+        "id": list(entries),
+        "source": sources,
+        "edited": [files.get(_stem(path)) or files.get(name, "") for name, path in zip(entries, sources, strict=True)],
+        "mask": runs,
+        "group": [str(entry.get("editing_type_id", "")) for entry in entries.values()],
+    }
+    roots = {"source": os.path.abspath(mapping.parent / "annotation_images"), "edited": os.path.abspath(edits)}
+    return Listing(_arrays(cells), roots, runs=True)
+
+
+def refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
+    if not ids.is_unique:
+        repeated = ids[ids == ids[ids.duplicated()].iloc[0]]
+        raise InputError(f"{where} has a duplicate id, in {tables.some_rows(repeated)}. Give each pair its own id.")
+
+
+def _chosen(table: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, str]:
+    """The label of the column behind each field. A column that is mapped to one field is not guessed for another."""
+    chosen = {name: str(tables.column(table, label).name) for name, label in columns.items()}
+    taken = set(chosen.values())
+    for name in (*IMAGES, *TAGS):
+        label = None if name in chosen else tables.find_column(table, name)
+        if label is not None and (label not in taken or name in ("source", "edited", "id")):
+            chosen[name] = label
+    for label in table.columns:
+        if label not in taken and (match := re.fullmatch(r"(?i)witness[\s_:-]*(\d+|(?<=[\s_:-]).+)", label)):
+            tables.column(table, label)  # refuses a label that stands twice
+            chosen.setdefault(WITNESS + match[1], label)
+    return chosen
+
+
+def _table(files: Sequence[Path], columns: Mapping[str, str]) -> tuple[pd.DataFrame, list[int]]:
+    """The rows of all `files`, and how many each has."""
+    required = [columns.get(name, name) for name in ("source", "edited")]
+    try:
+        parts = [tables.read_table(file, required) for file in files]
+    except InputError as error:
+        hint = " Map a column with --column, as in --column edited=NAME." if "has no column" in str(error) else ""
+        raise InputError(f"{error}{hint}") from error
+    for file, part in zip(files, parts, strict=True):
+        if list(part.columns) != list(parts[0].columns):
+            raise InputError(f"{file} and {files[0]} have different columns. Keep one data set in a folder.")
+    table = parts[0]
+    if len(parts) > 1:
+        table = pd.concat(parts).set_axis(range(1, sum(map(len, parts)) + 1))
+        table.attrs = parts[0].attrs
+    return table, [len(part) for part in parts]
+
+
+def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
+    """A table, or a folder of Parquet shards. `columns` maps fields to the table's own names for them."""
+    for name in columns:
+        if name not in (*IMAGES, *TAGS) and not name.startswith(WITNESS):
+            raise InputError(f"columns maps {name!r}. Map any of {', '.join((*IMAGES, *TAGS))} or {WITNESS}NAME.")
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _PARQUET)
+        if not files:
+            raise InputError(f"{path} is one folder. Pass the folder of edits after it, or pass a manifest.")
+    table, lengths = _table(files, columns)
+    chosen, binary = _chosen(table, columns), table.attrs.get("binary", ())
+    embedded = {name: label for name, label in chosen.items() if label in binary and name not in TAGS}
+    cells: dict[str, pa.Array] = {}
+    for name, label in chosen.items():
+        texts = table[label]
+        if name not in TAGS:
+            texts = texts.str.replace("\\", "/")  # as Windows writes paths
+        absent = tables.missing(texts) if name in ("mask", "labels") else None
+        cells[name] = pa.array(texts.to_numpy(object), pa.large_string(), mask=absent)
+
+    numbers = pd.Series(range(len(table)), table.index).astype(str)
+    ids = table[chosen["id"]] if "id" in chosen else numbers if "edited" in embedded else table[chosen["edited"]]
+    if "id" not in chosen:
+        ids = ids.str.replace("\\", "/").where(ids != "", numbers)
+    elif (ids == "").any():
+        raise InputError(f"{path} has no id in {tables.some_rows(ids[ids == ''])}. Give each pair its own id.")
+    refuse_duplicates(ids, path)
+    cells["id"] = pa.array(ids.to_numpy(object), pa.large_string())
+    return Listing(
+        cells,
+        dict.fromkeys(cells.keys() - TAGS, os.path.abspath(files[0].parent)),
+        Embedded(files, lengths, embedded) if embedded else None,
+        ignored=[label for label in table.columns if label not in chosen.values()],
+    )

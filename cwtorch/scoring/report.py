@@ -1,0 +1,181 @@
+"""One self-contained HTML page about a result folder."""
+
+import base64
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from cwtorch import __version__
+from cwtorch.audit import Auditor, grid
+from cwtorch.audit.explanation import Explanation
+from cwtorch.checks import whole_number
+from cwtorch.errors import InputError
+from cwtorch.scoring.batches import stacked
+from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.pairs import Pairs
+from cwtorch.scoring.results import AUDITOR_FILE, PICTURES, REPORT_FILE, Folder, Row, writing
+from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, deciding_grade, percent, summarize
+from cwtorch.storage import PathLike
+
+MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS = 48, 1024, 16, 50
+
+
+class Histogram(NamedTuple):
+    """Places are shares of the chart's width."""
+
+    bars: list[tuple[str, list[int]]]
+    """What each bar covers, and its count in each series."""
+    ticks: list[tuple[float, str]]
+    line: float | None
+
+
+def _log_histogram(series: list[Spread], line: float | None) -> Histogram | None:
+    """The occupied range, merged into few bars so that the middle edge, where `line` is, stays an edge."""
+    counts, edges = np.stack([each.counts for each in series], 1), series[0].edges
+    occupied, pivot = np.flatnonzero(counts[1:].any(1)) + 1, len(edges) // 2 + 1
+    if not counts.any():
+        return None
+    first, last = occupied.min(initial=pivot - 8), occupied.max(initial=pivot + 8) + 1
+    step = -(-(last - first) // MOST_BARS)
+    cuts = np.arange((first - pivot) // step - 1, -((pivot - last) // step) + 1) * step + pivot
+    below = np.concatenate([np.zeros_like(counts[:1]), counts.cumsum(0)])[cuts.clip(0, len(counts))]
+    below[0] = 0  # the first bar takes in everything below it, such as grades of 0
+    bounds = edges[pivot - 1] * (edges[1] / edges[0]) ** (cuts - pivot)
+    spans = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(bounds)]
+    spans[0] = f"up to {bounds[1]:.3g}"
+    low, high = np.log10(bounds[[0, -1]])
+    marks = (1,) if high - low > 3 else (1, 3) if high - low > 1.5 else (1, 2, 3, 5)
+    values = [mark * 10.0**power for power in range(math.floor(low), math.ceil(high)) for mark in marks]
+    ticks = [((math.log10(value) - low) / (high - low), f"{value:.3g}") for value in values]
+    place = (pivot - cuts[0]) / (cuts[-1] - cuts[0]) if line and math.isfinite(line) else None
+    bars = list(zip(spans, np.diff(below, axis=0).tolist(), strict=True))
+    return Histogram(bars, [tick for tick in ticks if 0.02 < tick[0] < 0.98], place)
+
+
+def _share_histogram(spread: Spread) -> Histogram | None:
+    spans = [f"{low:.0%} to {high:.0%}" for low, high in pairwise([0, *spread.edges, 1])]
+    bars = [(span, [count]) for span, count in zip(spans, spread.counts.tolist(), strict=True)]
+    return Histogram(bars, [(k / 4, f"{k / 4:.0%}") for k in range(5)], None) if spread.counts.any() else None
+
+
+def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
+    auditor = Auditor.load(folder.path / AUDITOR_FILE) if auditor is None else auditor
+    if pairs is None:
+        if folder.run.pairs is None:
+            raise InputError("the pairs came from a Dataset. Pass it to cw.scoring.write_report.")
+        pairs = Pairs(**folder.locations() | folder.run.pairs["options"])
+    return Feed(pairs, auditor, version="")
+
+
+def _explained(feed: Feed, row: Row) -> Explanation:
+    pair = feed.read(row["position"])
+    if not pair.arrays:
+        raise InputError(pair.row["error"])
+    source, edited, options = next(stacked([[pair]])).call(feed.auditor)
+    why = feed.auditor.explain(source, edited, **options)
+    if pair.row["id"] != row["id"] or not math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6):
+        raise InputError("this pair has changed since it was audited.")
+    return why
+
+
+def _cases(folder: Folder, rows: list[Row], reopen: Callable[[], Feed | str]) -> Iterator[dict[str, Any]]:
+    """Each row with its picture and words. Both are kept in the folder, so a report outlives the images."""
+    for row in rows:
+        stem = folder.path / PICTURES / f"{row['position']}-{row['stamp']}"
+        picture, words = stem.with_suffix(".jpg"), stem.with_suffix(".txt")
+        if not (picture.exists() and words.exists()):
+            try:
+                if isinstance(feed := reopen(), str):
+                    raise InputError(feed)
+                why = _explained(feed, row)
+            except InputError as error:
+                yield {**row, "picture": None, "words": f"No picture: {error}"}
+                continue
+            stem.parent.mkdir(exist_ok=True)
+            with writing(picture) as draft:
+                why.figure().savefig(draft, format="jpeg", pil_kwargs={"quality": 88})
+            with writing(words) as draft:
+                draft.write_text(why.text, encoding="utf-8")
+        encoded = base64.b64encode(picture.read_bytes()).decode()
+        yield {**row, "picture": encoded, "words": words.read_text(encoding="utf-8")}
+
+
+def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
+    run = summary.run
+    names = grid(*run.grid).names if run.grid else run.role_names or ()
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cwtorch.scoring", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "percent": percent,
+        "whole": "{:,}".format,
+        "short": "{:.3g}".format,
+        "css": "{:.2%}".format,
+        "role": lambda role: names[role] if role < len(names) else f"role {role}",
+        "deciding_grade": deciding_grade,
+    }
+    largest = {name: sorted(found.items(), key=lambda item: -item[1].count) for name, found in summary.by.items()}
+    return environment.get_template("report.html.jinja").render(
+        title=title,
+        version=__version__,
+        summary=summary,
+        run=run,
+        valid=summary.count - summary.errors - summary.invalid,
+        grades=_log_histogram([summary.accepted_grades, summary.rejected_grades], run.threshold),
+        changed=_log_histogram([summary.changed], UNCHANGED),
+        audited=_share_histogram(summary.audited),
+        as_map=run.grid and math.prod(run.grid) <= MOST_CELLS,
+        blocking=summary.blocking.most_common(LISTED_ROLES),
+        breakdowns={name: (sorted(found[:LISTED_GROUPS]), len(found)) for name, found in largest.items() if found},
+        cases=cases,
+    )
+
+
+def write_report(
+    folder: PathLike,
+    pairs: Any = None,
+    auditor: Auditor | None = None,
+    *,
+    out: PathLike | None = None,
+    worst: int = 6,
+    partial: bool = False,
+) -> Path:
+    """Write the report of a result folder to `out`, by default `report.html` in it, and return that path.
+
+    Args:
+        pairs, auditor: those of the run, for the pictures. The folder knows them, unless the pairs were a Dataset
+            of your own or the auditor holds callables. Without them the worst pairs are listed in words.
+        worst: how many pairs are shown, up to 100.
+        partial: whether an unfinished run may be reported.
+    """
+    found = Folder(folder)
+    if whole_number("worst", worst, 0) > MOST_WORST:
+        raise InputError(f"worst was {worst}. Pass at most {MOST_WORST}; read_results has every pair.")
+    if auditor is not None and auditor.fingerprint() != found.run.auditor:
+        raise InputError(f"auditor is not the one that scored {found.path}. Pass that one, or none.")
+    summary = summarize(folder, partial=partial)
+
+    @cache
+    def reopen() -> Feed | str:
+        try:
+            return _reopened(found, pairs, auditor)
+        except FileNotFoundError:
+            return "the images or the auditor are no longer where they were."
+        except (InputError, OSError) as error:
+            return str(error)
+
+    page = _page(summary, found.path.resolve().name, list(_cases(found, summary.worst[:worst], reopen)))
+    target = found.path / REPORT_FILE if out is None else Path(out)
+    with writing(target) as draft:
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return target

@@ -1,0 +1,120 @@
+"""Decodes and audits pairs in worker processes, and hands back their rows."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from rich import progress as bars
+from rich.console import Console
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from cwtorch.checks import whole_number
+from cwtorch.errors import InputError
+from cwtorch.scoring.batches import Batch, judge, stacked
+from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.results import Row
+
+STRIP = 512
+"""The most consecutive pairs that one worker takes at a time."""
+MOST_WORKERS = 32
+WORKER_BYTES, PAIR_BYTES = 32 << 20, 64 << 10
+"""Decoded bytes that repay the start of a worker, and the bytes that cost as much as opening a pair's files."""
+
+
+def chosen_device(device: str | torch.device | None) -> torch.device:
+    """By default, and for plain "cuda", the GPU that torchrun gave this process."""
+    try:
+        found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if found.type == "cuda" and found.index is None and "LOCAL_RANK" in os.environ:
+            found = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1))
+        torch.empty(0, device=found)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {device!r} cannot be used ({str(error)[:200]}). Pass 'cpu' or 'cuda'.") from error
+    return found
+
+
+def _default_workers(feed: Feed, pairs: int, pair_bytes: int) -> int:
+    # A user's Dataset may hold a model or a connection, which a forked process cannot use.
+    if feed.files is None:
+        return 0
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cost = WORKER_BYTES * (1 if sys.platform == "linux" else 64)  # elsewhere, each worker imports torch anew
+    workers = min(share, MOST_WORKERS, pairs, pairs * (pair_bytes + PAIR_BYTES) // cost)
+    return workers if workers > 1 else 0
+
+
+class _Work(IterableDataset[Batch]):
+    """On the CPU a worker audits what it decoded, so no image leaves it. Otherwise it sends its batches on."""
+
+    def __init__(self, feed: Feed, positions: NDArray[np.int64], on_cpu: bool, diagnostics: bool) -> None:
+        self.feed, self.positions, self.on_cpu, self.diagnostics = feed, positions, on_cpu, diagnostics
+
+    def __iter__(self) -> Iterator[Batch]:
+        info = get_worker_info()
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None else 2)
+        strips = np.array_split(self.positions, turns * workers)[worker::workers]
+        for batch in stacked(map(self.feed.read, strip.tolist()) for strip in strips):
+            if self.on_cpu:
+                yield Batch(judge(self.feed.auditor, batch, self.diagnostics), {})
+            else:
+                yield batch._replace(tensors={name: tensor.clone() for name, tensor in batch.tensors.items()})
+
+
+def rows(
+    feed: Feed, positions: NDArray[np.int64], device: torch.device, workers: int | None, diagnostics: bool = True
+) -> Iterator[list[Row]]:
+    """The rows of `positions`, a batch at a time and roughly in order."""
+    workers = None if workers is None else whole_number("workers", workers, 0)
+    if not len(positions):
+        return
+    # The first pair loads the kernels, which forked workers then inherit.
+    first = feed.read(int(positions[0]))
+    yield judge(feed.auditor, next(stacked([[first]])).to(device), diagnostics)
+    if workers is None:
+        workers = _default_workers(feed, len(positions) - 1, sum(each.nbytes for each in first.arrays.values()))
+    del first
+    work = _Work(feed, positions[1:], device.type == "cpu", diagnostics)
+    loader = DataLoader(
+        work,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+        generator=torch.Generator(),  # or the loader would draw from the user's random state
+        in_order=not workers,
+    )
+    for batch in loader:
+        yield judge(feed.auditor, batch.to(device), diagnostics)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@contextmanager
+def progress_bar(show: bool, title: str, total: int, done: int = 0) -> Iterator["_Bar"]:
+    """A bar on standard error, if that is a terminal. It has no thread, which a fork could catch holding a lock."""
+    console = Console(stderr=True)
+    columns = (title, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(elapsed_when_finished=True))
+    options: dict[str, Any] = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with bars.Progress(*columns, console=console, disable=not (show and console.is_terminal), **options) as progress:
+        yield _Bar(progress, progress.add_task("", total=total, completed=done))
+
+
+class _Bar:
+    def __init__(self, progress: bars.Progress, task: bars.TaskID) -> None:
+        self._progress, self._task, self._drawn = progress, task, 0.0
+
+    def advance(self, pairs: int) -> None:
+        self._progress.advance(self._task, pairs)
+        if (now := self._progress.get_time()) > self._drawn + 0.2:
+            self._progress.refresh()
+            self._drawn = now

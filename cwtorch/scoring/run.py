@@ -54,7 +54,7 @@ def score(
         shard: whether processes under torchrun share the work. All must then make this call.
 
     Raises:
-        InputError: `out` holds the results of another auditor or other input. It is left as it was.
+        InputError: `out` holds results of another auditor or other input. It is left as it was.
     """
     feed, team, path, device = Feed(pairs, auditor, version), Team(shard), Path(out), stream.chosen_device(device)
     run = _planned(feed, path, part_size, team.size, device)
@@ -154,7 +154,7 @@ def _same_run(path: Path, run: Run) -> Folder:
     folder = Folder(path)
     if (old := folder.run).auditor != run.auditor:
         raise InputError(
-            f"{path} holds the results of another auditor ({old.description}; threshold {old.threshold:g}). {_ELSEWHERE}"
+            f"{path} holds results of another auditor ({old.description}; threshold {old.threshold:g}). {_ELSEWHERE}"
         )
     if old.input != run.input:
         counts = f"{old.count:,} pairs then, {run.count:,} now" if old.count != run.count else "as many pairs"

@@ -5,6 +5,7 @@ goes in as a `spec`, a constant of the kernel. The caller keeps the tensor alive
 """
 
 import operator
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
+from cwtorch_kernels.dispatch import strides
 from cwtorch_kernels.simd import LANES, Vector, call, repeat
 
 View = tuple[int, ...]
@@ -22,14 +24,14 @@ _REALS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.Dou
 
 
 def view(tensor: Tensor | None, dims: int = 1) -> View:
-    """(address, elements that may be read, *strides). A batch of one has stride 0; None has address 0."""
+    """(address, elements that may be read, *strides). None has address 0."""
     if tensor is None:
         return (0,) * (2 + dims)
-    strides = tensor.stride()
     size = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
-    return (tensor.data_ptr(), size, strides[0] if tensor.shape[0] > 1 else 0, *strides[1:])
+    return (tensor.data_ptr(), size, *strides(tensor))
 
 
+@cache
 def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1) -> str:
     """Memory holds `stored`, the kernel sees `working`, and a vector's lanes lie `step` elements apart."""
     return f"{stored}:{working or stored}:{step}".replace("torch.", "").replace("bool", "uint8")
@@ -83,6 +85,9 @@ def _encoded(builder: Any, kind: Buffer, value: Any) -> Any:
 
 
 def _address(builder: Any, memory: Any, index: Any, lanes: int = 0) -> Any:
+    # Tuned for the host, LLVM unrolls loops over pixels, and their set-up then outweighs a short row's work.
+    # llvmlite has no call for this attribute, but keeps attributes in a plain set.
+    set.add(builder.function.attributes, '"tune-cpu"="generic"')
     pointer = builder.gep(builder.extract_value(memory, 0), [index])
     return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, lanes).as_pointer()) if lanes else pointer
 

@@ -19,6 +19,14 @@ def _backend(package: str, device: str, name: str) -> Callable[..., Any]:
     return cast(Callable[..., Any], getattr(import_module(f"{package}.{device}"), name))
 
 
+def strides(tensor: Tensor | None, dims: int = 0) -> tuple[int, ...]:
+    """Strides as kernels take them: 0 along a batch of one, which all pairs share, and `dims` zeros for None."""
+    if tensor is None:
+        return (0,) * dims
+    steps = tensor.stride()
+    return steps if tensor.shape[0] > 1 else (0, *steps[1:])
+
+
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

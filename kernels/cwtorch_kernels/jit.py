@@ -51,10 +51,8 @@ def specialised(factory: Callable[..., Callable[..., None]]) -> Callable[..., Ca
     @cache
     def build(*constants: object) -> Callable[..., None]:
         function = factory(*constants)
-        sources = [
-            *Path(__file__).parent.glob("*.py"),
-            *Path(factory.__code__.co_filename).parent.glob("*.py"),
-        ]
+        folder, shared = Path(factory.__code__.co_filename).parent, Path(__file__).parent
+        sources = [shared / "simd.py", shared / "buffers.py", folder / "reference.py", *folder.glob("cpu*.py")]
         key = repr(constants).encode() + b"".join(source.read_bytes() for source in sorted(sources))
         function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key).hexdigest()[:16]}"
         return kernel(function, no_cfunc_wrapper=True, _nrt=False)
@@ -85,6 +83,22 @@ def run_ranges(function: Callable[..., None], count: int, work: int, *arguments:
     _parallel_for()(0, count, count // threads, _task, (function, arguments, errors))
     if errors:
         raise errors[0]
+
+
+def run_with_scratch(
+    function: Callable[..., None], count: int, work: int, sizes: tuple[int, ...], *arguments: Any
+) -> None:
+    """`run_ranges`, where `function` first takes the addresses of its own blocks of `sizes` 8-byte words."""
+
+    def share(start: int, stop: int) -> None:
+        memory = torch.empty(sum(sizes) + 8 * len(sizes), dtype=torch.int64, device="cpu")
+        addresses = [memory.data_ptr()]
+        for size in sizes[:-1]:
+            addresses.append(addresses[-1] + (size + 7) // 8 * 64)  # each begins a cache line
+        function(start, stop, tuple(addresses), *arguments)
+
+    if count:
+        run_ranges(share, count, work)
 
 
 @_Task

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numba import int32
 from torch import Tensor
 
 from cwtorch_kernels.buffers import View, buffer, fetch, load, prefetch, store, view
 from cwtorch_kernels.certify.reference import Fields, allocate
-from cwtorch_kernels.jit import inlined, run_ranges, specialised
+from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
 from cwtorch_kernels.simd import (
     LANES,
     absolute,
@@ -187,12 +186,6 @@ def certify(
     kernel = _kernel(str(costs.dtype)[6:], active is not None, diagnostics)
     views = view(costs), view(allowed, 2), view(active, 2), view(veto)
     outputs, padded = tuple([field.data_ptr() for field in fields]), roles + 2 * LANES
-
-    def share(start: int, stop: int) -> None:
-        memory = torch.empty(2 * padded + witnesses, dtype=torch.float64, device="cpu")
-        at = memory.data_ptr()
-        scratch = at, at + 8 * padded, at + 16 * padded
-        kernel(start, stop, scratch, (witnesses, roles, exceptions + 1), float(threshold), *views, outputs)
-
-    run_ranges(share, pairs, 2 * pairs * witnesses * (roles + 64))
+    sizes, work = (witnesses, roles, exceptions + 1), 2 * pairs * witnesses * (roles + 64)
+    run_with_scratch(kernel, pairs, work, (padded, padded, witnesses), sizes, float(threshold), *views, outputs)
     return fields

@@ -5,45 +5,75 @@ A witness with no slope in a block is not read, which is nearly always so when t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba import int32
 
-from cwtorch_kernels.buffers import View, buffer, fetch, load, prefetch, store
-from cwtorch_kernels.costs.cpu_sampling import (
+from cwtorch_kernels.buffers import View, buffer, fetch, load, store
+from cwtorch_kernels.costs.cpu_blocks import (
+    AHEAD,
+    ENTRY,
     GRID,
     LABELS,
     MASKS,
+    RMSE,
     STORED,
-    WARPED,
+    Form,
+    Pair,
+    kept,
+    list_roles,
     locate,
-    roles_in_rows,
-    sample,
+    read,
     warp_of,
 )
-from cwtorch_kernels.jit import specialised
-from cwtorch_kernels.simd import LANES, absolute, fma, lane, ramp, splat, where
+from cwtorch_kernels.jit import inlined, specialised
+from cwtorch_kernels.simd import LANES, absolute, bits, lane, ramp, splat, where
+
+
+@inlined
+def _spread(form: Form, members: Any, found: Any, length: int, block: Any, slopes: Any, cells: int, zero: Any) -> None:
+    """Write each pixel's slope into the block's plane. On a grid, only a band's first row is written."""
+    (memory, origin, role_stride, row), (plane, top, bottom, pitch, width) = members, block
+    if form.layout == LABELS:
+        for y in range(top, bottom):
+            for x in range(0, width, LANES):
+                at, slot = origin + y * row + x, (y - top) * pitch + x
+                label = int32(memory[at])
+                store(plane, slot, splat(slopes[cells + label] if label >= 0 else zero), LANES)
+                if bits(fetch(memory, at) != label):
+                    for j in range(LANES if x + LANES < width else width - x):
+                        label = int32(memory[at + j])
+                        plane[slot + j] = slopes[cells + label] if label >= 0 else zero
+        return
+    for at in range(0, (bottom - top) * pitch if form.layout >= MASKS else 0, LANES):
+        store(plane, at, splat(zero), LANES)
+    for at in range(0, length, ENTRY):
+        role, upper, lower, left, right = found[at], found[at + 1], found[at + 2], found[at + 3], found[at + 4]
+        for y in range(upper, upper + 1 if form.layout == GRID else lower if slopes[cells + role] else upper):
+            for x in range(left, right, LANES):
+                slope, slot = splat(slopes[cells + role]), (y - top) * pitch + x
+                if form.layout != GRID:  # on a grid, the next role overwrites the excess
+                    slope = slope * fetch(memory, origin + role * role_stride + y * row + x)
+                    slope = where(ramp(int32(x)) < right, slope, 0) + load(plane, slot)
+                store(plane, slot, slope, LANES)
+
+
+@inlined
+def _push(to_source: Any, origin: int, row: int, place: Any, pull: Any, lanes: int) -> None:
+    """Take `pull` from the four source pixels behind each lane."""
+    _, _, corners, across, down = place
+    for i in range(4):
+        shares = down[i >> 1] * across[i & 1] * pull
+        for j in range(lanes if lanes < LANES else LANES):
+            to_source[origin + lane(corners, j) + (i >> 1) * row + (i & 1)] -= lane(shares, j)
 
 
 @specialised
-def backward_kernel(
-    working: str,
-    edit_spec: str,
-    witness_spec: str,
-    member_spec: str,
-    channels: int,
-    sampler: int,
-    layout: int,
-    loss: str,
-    masked: bool,
-    to_edit_spec: str,
-    to_witness_spec: str,
-) -> Callable[..., None]:
-    real, real_spec = getattr(np, working), f"{working}:{working}:1"
-    edit_step, witness_step = int(edit_spec.split(":")[2]), int(witness_spec.split(":")[2])
-    squared, for_edit, for_witness = loss == "rmse", bool(to_edit_spec), bool(to_witness_spec)
-    to_edit_spec, to_witness_spec = to_edit_spec or real_spec, to_witness_spec or real_spec
-    to_source_spec = real_spec
+def backward_kernel(form: Form, specs: tuple[str, ...], needs: tuple[bool, bool]) -> Callable[..., None]:
+    real_spec, edit_spec, witness_spec, member_spec, to_edit_spec, to_witness_spec = specs
+    real, channels, for_edit = getattr(np, real_spec.split(":")[0]), form.channels, needs[0]
+    for_witness, for_source = needs[1] and form.sampler == STORED, needs[1] and form.sampler != STORED
 
     def backward(
         start: int,
@@ -59,98 +89,72 @@ def backward_kernel(
         k: View,
         slope_view: View,
         outputs: View,
-        rows: int,
+        share_rows: int,
     ) -> None:
-        count, roles, height, width, source_height, source_width, block, pitch = sizes
-        gain, bias, low, zero = real(levels[0]), real(levels[1]), real(levels[2]), real(0)
+        count, roles, height, width, source_height, source_width, rows, pitch = sizes
+        scale, zero = (real(levels[0]), real(levels[1]), real(levels[2])), real(0)
         edit, images, warps = buffer(e, edit_spec), buffer(w, witness_spec), buffer(warp_view, real_spec)
-        members, boxes = buffer(r, member_spec), buffer(box_view, "int32:int64:1")
+        labels, boxes = buffer(r, member_spec), buffer(box_view, "int32:int64:1")
         keep, slopes = buffer(k, "uint8:int32:1"), buffer(slope_view, real_spec)
         to_edit, to_witness = buffer(outputs, to_edit_spec), buffer((outputs[1], 0), to_witness_spec)
-        to_source = buffer((outputs[1], 0), to_source_spec)
         plane, found = buffer(scratch, real_spec), buffer((scratch[1], 0), "int64:int64:1")
-        slots, pulls = buffer((scratch[2], 0), "int64:int64:1"), buffer((scratch[3], 0), real_spec)
-        source = source_height, source_width, w[5], witness_step
-        shares = (height + rows - 1) // rows
+        ends, pulls = buffer((scratch[2], 0), "int64:int64:1"), buffer((scratch[3], 0), real_spec)
+        shares, ahead = (height + share_rows - 1) // share_rows, 1 + AHEAD // (channels * width)
 
-        for share in range(start, stop):  # a share is `rows` rows of one pair
-            b, first = share // shares, share % shares * rows
-            last = first + rows if first + rows < height else height
-            for top in range(first, last, block):
-                bottom = top + block if top + block < last else last
-                active, _ = roles_in_rows(boxes, b * box_view[2], roles, top, bottom, found)
-                for y in range(top, bottom):
-                    slots[y - top] = (y - top) * pitch
-                for at in range(0, 5 * active if layout == GRID else 0, 5):
-                    for y in range(found[at + 1] if found[at + 3] == 0 else bottom, found[at + 2]):
-                        slots[y - top] = (found[at + 1] - top) * pitch
+        for share in range(start, stop):  # a share is some rows of one pair
+            b, first = share // shares, share % shares * share_rows
+            last = first + share_rows if first + share_rows < height else height
+            for top in range(first, last, rows):
+                bottom = top + rows if top + rows < last else last
+                length, _ = list_roles(form, boxes, b * box_view[2], roles, top, bottom, found, ends)
                 for at in range(0, channels * (bottom - top) * pitch, LANES):
                     store(pulls, at, splat(zero), LANES)
 
                 for q in range(count):
-                    cells, idle = (b * count + q) * roles, True
-                    for at in range(0, 5 * active, 5):
+                    cells, idle = (b * count + q) * roles, not for_witness
+                    for at in range(0, length, ENTRY):
                         idle = idle and slopes[cells + found[at]] == 0
-                    if idle and not (for_witness and sampler == STORED):
+                    if idle:
                         continue
-
-                    if layout == LABELS:
-                        for y in range(top, bottom):
-                            for x in range(width):
-                                label = int32(members[b * r[2] + y * r[4] + x])
-                                plane[(y - top) * pitch + x] = slopes[cells + label] if label >= 0 else zero
-                    for at in range(0, (bottom - top) * pitch if layout == MASKS else 0, LANES):
-                        store(plane, at, splat(zero), LANES)
-                    for at in range(0, 0 if layout == LABELS else 5 * active, 5):
-                        role, upper, lower, left, right = (
-                            found[at],
-                            found[at + 1],
-                            found[at + 2],
-                            found[at + 3],
-                            found[at + 4],
-                        )
-                        for y in range(upper, upper + 1 if layout == GRID else lower):
-                            for x in range(left, right, LANES):
-                                slope = splat(slopes[cells + role])  # on a grid, the next role overwrites the excess
-                                if layout == MASKS:
-                                    slope = slope * fetch(members, b * r[2] + role * r[3] + y * r[4] + x)
-                                    slope = where(ramp(int32(x)) < right, slope, 0) + load(plane, (y - top) * pitch + x)
-                                store(plane, (y - top) * pitch + x, slope, LANES)
-
-                    warp = warp_of(sampler, warps, q, zero)
-                    image = b * w[2] + (q * w[3] if sampler == STORED else 0)
-                    ahead = (1 + 512 // (channels * width)) * w[5]
+                    members, block = (labels, b * r[2], r[3], r[4]), (plane, top, bottom, pitch, width)
+                    _spread(form, members, found, length, block, slopes, cells, zero)
+                    witness = images, b * w[2] + (q * w[3] if form.sampler == STORED else 0), w[4], w[5]
+                    pair = Pair(
+                        (edit, b * e[2], e[3], e[4]),
+                        witness,
+                        (keep, b * k[2], 0, k[3]),
+                        warp_of(form, warps, q, zero),
+                        (source_height, source_width),
+                        scale,
+                    )
+                    band = top
                     for y in range(top, bottom):
+                        band = y if form.layout != GRID or y == ends[band - top] else band
                         for x in range(0, width, LANES):
-                            slope = load(plane, slots[y - top] + x)
-                            if masked:
-                                slope = where(fetch(keep, b * k[2] + y * k[3] + x) != 0, slope, 0)
-                            place = locate(sampler, warp, y, x, real(y), real(x), source)
+                            slope, place = load(plane, (band - top) * pitch + x), locate(form, pair, y, x)
+                            slope = where(kept(pair, y, x), slope, 0) if form.masked else slope
                             for c in range(channels):
-                                if sampler != WARPED:
-                                    prefetch(images, image + c * w[4] + place[0] + ahead)
-                                ours = fma(fetch(edit, b * e[2] + c * e[3] + y * e[4] + x * edit_step), gain, bias)
-                                gap = ours - sample(sampler, images, image + c * w[4], w[5], place, low)
-                                pull = slope * gap if squared else where(gap != 0, where(gap > 0, slope, 0 - slope), 0)
+                                ours, theirs = read(form, pair, c, y, x, place, ahead)
+                                gap, at = ours - theirs, ((y - top) * channels + c) * pitch + x
+                                pull = (
+                                    slope * gap
+                                    if form.loss == RMSE
+                                    else where(gap != 0, where(gap > 0, slope, 0 - slope), 0)
+                                )
                                 pull = where(absolute(gap) < np.inf, pull, 0)
-                                at = ((y - top) * channels + c) * pitch + x
                                 if for_edit:
                                     store(pulls, at, load(pulls, at) + pull, LANES)
-                                if for_witness and sampler == STORED:
+                                if for_witness:
                                     at = (((b * count + q) * channels + c) * height + y) * width + x
                                     store(to_witness, at, 0 - pull, width - x)
-                                elif for_witness:
-                                    _, _, corners, across, down = place
-                                    for j in range(LANES if width - x > LANES else width - x):
-                                        at = (b * channels + c) * source_height * source_width + lane(corners, j)
-                                        for i in range(4):
-                                            share_of = lane(down[i >> 1] * across[i & 1] * pull, j)
-                                            to_source[at + (i >> 1) * source_width + (i & 1)] -= share_of
+                                if for_source:
+                                    at = (b * channels + c) * source_height * source_width
+                                    _push(to_witness, at, source_width, place, pull, width - x)
 
                 for c in range(channels if for_edit else 0):
                     for y in range(top, bottom):
                         for x in range(0, width, LANES):
-                            pull = load(pulls, ((y - top) * channels + c) * pitch + x) * gain
+                            pull = load(pulls, ((y - top) * channels + c) * pitch + x) * scale[0]
                             store(to_edit, ((b * channels + c) * height + y) * width + x, pull, width - x)
 
     return backward

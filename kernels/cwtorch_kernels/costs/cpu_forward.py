@@ -1,7 +1,7 @@
 """The Numba kernel for regional costs.
 
 It walks each pair in blocks of rows. For each witness it streams the block into a small plane of errors, summed
-over channels, and then pools that plane role by role. On a grid, the rows of one band share a row of the plane.
+over channels, and then pools that plane role by role. On a grid, a band's rows are summed into its first row.
 """
 
 from collections.abc import Callable
@@ -10,67 +10,145 @@ from typing import Any
 import numpy as np
 from numba import int32
 
-from cwtorch_kernels.buffers import View, buffer, fetch, load, prefetch, store
-from cwtorch_kernels.costs.cpu_sampling import (
+from cwtorch_kernels.buffers import View, buffer, fetch, load, store
+from cwtorch_kernels.costs.cpu_blocks import (
+    AHEAD,
+    ENTRY,
     GRID,
     LABELS,
-    MASKS,
+    MAX,
+    PEAK,
+    RMSE,
     STORED,
-    WARPED,
+    WEIGHTS,
+    Form,
+    Pair,
+    kept,
+    list_roles,
     locate,
-    roles_in_rows,
-    sample,
+    read,
     warp_of,
 )
 from cwtorch_kernels.costs.reference import SLACK
 from cwtorch_kernels.jit import inlined, specialised
-from cwtorch_kernels.simd import (
-    LANES,
-    absolute,
-    bits,
-    fma,
-    lowest,
-    ramp,
-    splat,
-    sqrt,
-    total,
-    where,
-    worse,
-    worst,
-)
+from cwtorch_kernels.simd import LANES, absolute, bits, fma, lowest, ramp, splat, sqrt, total, where, worse, worst
 
 SCATTERED = 24
 """Labels whose boxes cover a block more often than this are pooled pixel by pixel instead."""
 
 
 @inlined
-def _inside(layout: int, members: Any, at: int, role: int, x: int, right: int) -> Any:
-    live = ramp(int32(x)) < right
-    if layout == LABELS:
-        return live & (fetch(members, at + x) == role)
-    if layout == MASKS:
-        return live & (fetch(members, at + x) > 0)
-    return live
+def _join(form: Form, a: Any, b: Any) -> Any:
+    return worse(a, b) if form.loss >= MAX else a + b
+
+
+@inlined
+def _add(form: Form, out: Any, cell: int, value: Any) -> None:
+    old = out[cell]
+    out[cell] = old + value if form.loss < MAX else old if old != old or old >= value else value
+
+
+@inlined
+def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, reach: Any) -> Any:
+    """Write the errors of a region into the block's plane. Give `reach`, raised to the farthest value seen.
+
+    Values are measured from `lowest_value` and compared by their bits, so that those below it come out on top.
+    """
+    (y0, y1, x0, x1), (plane, top, pitch, ends) = region, block
+    zero, band, depth = splat(type(lowest_value)(0)), y0, form.depth
+    ahead = depth * (1 + AHEAD // (depth * form.channels * (x1 - x0)))
+    while y0 < y1:
+        end = ends[band - top] if ends[band - top] < y1 else y1
+        stop = y0 + depth if depth == 1 or y0 + depth < end else end
+        x = x0
+        while x < x1:
+            slot = (band - top) * pitch + x
+            summed = load(plane, slot) if form.layout == GRID and y0 != band else zero
+            far, y = zero, y0
+            while True:
+                place, error, seen = locate(form, pair, y, x), zero, zero
+                for c in range(form.channels):
+                    ours, theirs = read(form, pair, c, y, x, place, ahead)
+                    seen = worse(seen, worse(ours - lowest_value, theirs - lowest_value))
+                    gap = ours - theirs
+                    if form.loss == RMSE:
+                        error = fma(gap, gap, error) if c else gap * gap
+                    else:
+                        error = _join(form, error, absolute(gap)) if c else absolute(gap)
+                if form.masked:
+                    error, seen = where(kept(pair, y, x), error, 0), where(kept(pair, y, x), seen, 0)
+                far, summed = worse(far, seen), _join(form, summed, error)
+                if form.layout != GRID:
+                    store(plane, (y - top) * pitch + x, error, LANES)
+                y += 1
+                if depth == 1 or y == stop:
+                    break
+            if form.layout == GRID:
+                store(plane, slot, summed, LANES)
+            reach = worse(reach, where(ramp(int32(x)) < x1, far, 0))
+            x += LANES
+        y0, band = stop, stop if stop == end else band
+    return reach
+
+
+@inlined
+def _inside(form: Form, members: Any, role: int, y: int, x: int, right: int) -> Any:
+    memory, at, role_stride, row = members
+    live = ramp(int32(0)) < right - x
+    if form.layout == GRID:
+        return live
+    member = fetch(memory, at + role * role_stride + y * row + x)
+    return live & (member == role if form.layout == LABELS else member > 0)
+
+
+@inlined
+def _pool(form: Form, members: Any, found: Any, at: int, block: Any, zero: Any) -> Any:
+    """The sum or maximum of the plane over one listed role."""
+    role, y, lower, left, right = found[at], found[at + 1], found[at + 2], found[at + 3], found[at + 4]
+    (plane, top, pitch, _), (memory, origin, role_stride, row) = block, members
+    pooled = splat(zero)
+    while True:
+        part, x = splat(zero), left
+        while True:
+            error = load(plane, (y - top) * pitch + x)
+            if form.layout == WEIGHTS and form.loss < MAX:
+                error = error * fetch(memory, origin + role * role_stride + y * row + x)
+            part = _join(form, part, where(_inside(form, members, role, y, x, right), error, 0))
+            x += LANES
+            if x >= right:
+                break
+        pooled, y = part if form.layout == GRID else _join(form, pooled, part), y + 1
+        if form.layout == GRID or y == lower:
+            return worst(pooled) if form.loss >= MAX else total(pooled)
+
+
+@inlined
+def _scatter(form: Form, members: Any, region: Any, block: Any, out: Any, cells: int) -> None:
+    """Pool the plane into the cells of its labels, pixel by pixel."""
+    (memory, origin, _, row), (plane, top, pitch, _) = members, block
+    for y in range(region[0], region[1]):
+        for x in range(region[3]):
+            label = int32(memory[origin + y * row + x])
+            if label >= 0:
+                _add(form, out, cells + label, plane[(y - top) * pitch + x])
+
+
+@inlined
+def _first(form: Form, members: Any, found: Any, at: int, block: Any, value: Any, width: int) -> Any:
+    """The first pixel of a listed role whose error is `value`."""
+    role, right, (plane, top, pitch, _) = found[at], found[at + 4], block
+    for y in range(found[at + 1], found[at + 2]):
+        for x in range(found[at + 3], right, LANES):
+            hits = bits(_inside(form, members, role, y, x, right) & (load(plane, (y - top) * pitch + x) == value))
+            if hits:
+                return y * width + x + lowest(hits)
+    return -1
 
 
 @specialised
-def forward_kernel(
-    working: str,
-    edit_spec: str,
-    witness_spec: str,
-    member_spec: str,
-    channels: int,
-    sampler: int,
-    layout: int,
-    loss: str,
-    masked: bool,
-    ranged: bool,
-    sparse: bool,
-) -> Callable[..., None]:
-    real, real_spec = getattr(np, working), f"{working}:{working}:1"
-    edit_step, witness_step = int(edit_spec.split(":")[2]), int(witness_spec.split(":")[2])
-    squared, largest, peaked = loss == "rmse", loss in ("max", "peak"), loss == "peak"
-    weighted = layout == MASKS and not largest and member_spec.startswith("float")
+def forward_kernel(form: Form, specs: tuple[str, ...], ranged: bool, sparse: bool) -> Callable[..., None]:
+    real_spec, edit_spec, witness_spec, member_spec = specs
+    real, peaked, labelled = getattr(np, real_spec.split(":")[0]), form.loss == PEAK, form.layout == LABELS
 
     def forward(
         start: int,
@@ -88,51 +166,39 @@ def forward_kernel(
         wanted_view: View,
         outputs: View,
     ) -> None:
-        count, roles, height, width, source_height, source_width, block, pitch = sizes
-        gain, bias, low, span = real(levels[0]), real(levels[1]), real(levels[2]), real(levels[3])
-        zero, middle = real(0), real(levels[2] + levels[3] / 2)
+        count, roles, height, width, source_height, source_width, rows, pitch = sizes
+        scale, span, zero = (real(levels[0]), real(levels[1]), real(levels[2])), real(levels[3]), real(0)
         edit, images, warps = buffer(e, edit_spec), buffer(w, witness_spec), buffer(warp_view, real_spec)
-        members, boxes = buffer(r, member_spec), buffer(box_view, "int32:int64:1")
+        labels, boxes = buffer(r, member_spec), buffer(box_view, "int32:int64:1")
         keep, wanted = buffer(k, "uint8:int32:1"), buffer(wanted_view, "uint8:int64:1")
         support, out = buffer(s, real_spec), buffer(outputs, real_spec)
         stray, peaks = buffer((outputs[2], 0), "uint8:uint8:1"), buffer((outputs[3], 0), "int64:int64:1")
         plane, found = buffer(scratch, real_spec), buffer((scratch[1], 0), "int64:int64:1")
-        slots, reaches = buffer((scratch[2], 0), "int64:int64:1"), buffer((scratch[3], 0), real_spec)
-        source = source_height, source_width, w[5], witness_step
-        listed = -1  # the block that `found` and `slots` describe, where pairs share their roles
-        active = covered = 0
+        ends, reaches = buffer((scratch[2], 0), "int64:int64:1"), buffer((scratch[3], 0), real_spec)
+        lowest_value = real(levels[2] - SLACK * levels[3])
+        listed, length, covered = -1, 0, 0  # the block that `found` describes; shared roles need one list
 
         for b in range(start // count, (stop - 1) // count + 1):
-            first, last = (
-                start - b * count if start > b * count else 0,
-                stop - b * count if stop < (b + 1) * count else count,
-            )
+            first = start - b * count if start > b * count else 0
+            last = stop - b * count if stop < (b + 1) * count else count
+            members = labels, b * r[2], r[3], r[4]
             for cell in range((b * count + first) * roles, (b * count + last) * roles):
                 out[cell] = 0
             for q in range(first, last):
                 store(reaches, q * LANES, splat(zero), LANES)
 
-            for top in range(0, height, block):
-                bottom = top + block if top + block < height else height
+            for top in range(0, height, rows):
+                bottom, block = top + rows if top + rows < height else height, (plane, top, pitch, ends)
                 if listed != top or box_view[2]:
+                    length, covered = list_roles(form, boxes, b * box_view[2], roles, top, bottom, found, ends)
                     listed = top
-                    active, covered = roles_in_rows(boxes, b * box_view[2], roles, top, bottom, found)
-                    for y in range(top, bottom):
-                        slots[y - top] = (y - top) * pitch
-                    for entry in range(active if layout == GRID else 0):
-                        for y in range(
-                            found[5 * entry + 1] if found[5 * entry + 3] == 0 else bottom,
-                            found[5 * entry + 2],
-                        ):
-                            slots[y - top] = (found[5 * entry + 1] - top) * pitch
-                scattered = layout == LABELS and not peaked and covered > SCATTERED * (bottom - top) * width
+                scattered = labelled and covered > SCATTERED * (bottom - top) * width and not peaked
 
                 for q in range(first, last):
-                    cells = (b * count + q) * roles
-                    dense = True
-                    if sparse and not scattered:
+                    cells, whole = (b * count + q) * roles, True
+                    if sparse:
                         area = 0
-                        for at in range(0, 5 * active, 5):
+                        for at in range(0, length, ENTRY):
                             area += (
                                 wanted[cells + found[at]]
                                 * (found[at + 2] - found[at + 1])
@@ -140,109 +206,50 @@ def forward_kernel(
                             )
                         if area == 0:
                             continue
-                        dense = 2 * area > (bottom - top) * width
-                    warp = warp_of(sampler, warps, q, zero)
-                    image = b * w[2] + (q * w[3] if sampler == STORED else 0)
-                    ready = False
+                        whole = scattered or 4 * area > 3 * (bottom - top) * width
+                    witness = images, b * w[2] + (q * w[3] if form.sampler == STORED else 0), w[4], w[5]
+                    pair = Pair(
+                        (edit, b * e[2], e[3], e[4]),
+                        witness,
+                        (keep, b * k[2], 0, k[3]),
+                        warp_of(form, warps, q, zero),
+                        (source_height, source_width),
+                        scale,
+                    )
 
-                    for at in range(0, 5 * active, 5):
-                        role, upper, lower, left, right = (
-                            found[at],
-                            found[at + 1],
-                            found[at + 2],
-                            found[at + 3],
-                            found[at + 4],
-                        )
-                        if sparse and not wanted[cells + role]:
-                            continue
-                        if not ready:
-                            ready = dense
-                            y0, y1, x0, x1 = (top, bottom, 0, width) if dense else (upper, lower, left, right)
-                            ahead = (1 + AHEAD // (channels * (x1 - x0))) * w[5]
-                            reach = load(reaches, q * LANES)
-                            for y in range(y0, y1):
-                                slot = slots[y - top]
-                                fresh = layout != GRID or slot == (y - top) * pitch
-                                for x in range(x0, x1, LANES):
-                                    live = ramp(int32(x)) < x1
-                                    if masked:
-                                        live = live & (fetch(keep, b * k[2] + y * k[3] + x) != 0)
-                                    place = locate(sampler, warp, y, x, real(y), real(x), source)
-                                    error = far = splat(zero)
-                                    for c in range(channels):
-                                        if sampler != WARPED:
-                                            prefetch(images, image + c * w[4] + place[0] + ahead)
-                                        ours = fma(
-                                            fetch(edit, b * e[2] + c * e[3] + y * e[4] + x * edit_step),
-                                            gain,
-                                            bias,
-                                        )
-                                        theirs = sample(sampler, images, image + c * w[4], w[5], place, low)
-                                        far = worse(far, worse(absolute(ours - middle), absolute(theirs - middle)))
-                                        gap = ours - theirs
-                                        if squared:
-                                            error = fma(gap, gap, error) if c else gap * gap
-                                        else:
-                                            error = worse(error, absolute(gap)) if largest else error + absolute(gap)
-                                    if ranged:
-                                        reach = worse(reach, where(live, far, 0))
-                                    if masked:
-                                        error = where(live, error, 0)
-                                    if not fresh:
-                                        error = (
-                                            worse(error, load(plane, slot + x))
-                                            if largest
-                                            else error + load(plane, slot + x)
-                                        )
-                                    store(plane, slot + x, error, LANES)
+                    at = 0
+                    while at < length:  # one region for all the roles, or one for each that is wanted
+                        region, until = (top, bottom, 0, width), length
+                        if not whole:
+                            region, until = (found[at + 1], found[at + 2], found[at + 3], found[at + 4]), at + ENTRY
+                            if not wanted[cells + found[at]]:
+                                at = until
+                                continue
+                        reach = _errors(form, pair, region, block, lowest_value, load(reaches, q * LANES))
+                        if ranged:
                             store(reaches, q * LANES, reach, LANES)
-
-                        if scattered:
-                            for y in range(top, bottom):
-                                for x in range(width):
-                                    label = int32(members[b * r[2] + y * r[4] + x])
-                                    if label >= 0:
-                                        one, old = plane[(y - top) * pitch + x], out[cells + label]
-                                        out[cells + label] = worst(worse(splat(old), one)) if largest else old + one
+                        if labelled and scattered:
+                            _scatter(form, members, region, block, out, cells)
                             break
-
-                        origin = b * r[2] + role * r[3]
-                        pooled = splat(zero)
-                        for y in range(upper, upper + 1 if layout == GRID else lower):
-                            part = splat(zero)
-                            for x in range(left, right, LANES):
-                                live = _inside(layout, members, origin + y * r[4], role, x, right)
-                                error = load(plane, (y - top) * pitch + x)
-                                if weighted:
-                                    error = error * fetch(members, origin + y * r[4] + x)
-                                part = worse(part, where(live, error, 0)) if largest else part + where(live, error, 0)
-                            pooled = worse(pooled, part) if largest else pooled + part
-                        if peaked and worst(pooled) > out[cells + role]:
-                            for y in range(lower - 1, upper - 1, -1):
-                                for x in range(left + (right - 1 - left) // LANES * LANES, left - 1, -LANES):
-                                    live = _inside(layout, members, origin + y * r[4], role, x, right)
-                                    hits = bits(live & (load(plane, (y - top) * pitch + x) == worst(pooled)))
-                                    if hits:
-                                        peaks[cells + role] = y * width + x + lowest(hits)
-                        out[cells + role] = (
-                            worst(worse(pooled, out[cells + role])) if largest else out[cells + role] + total(pooled)
-                        )
+                        while at < until:
+                            cell, value = cells + found[at], _pool(form, members, found, at, block, zero)
+                            if peaked and value > out[cell]:
+                                peaks[cell] = _first(form, members, found, at, block, value, width)
+                            _add(form, out, cell, value)
+                            at += ENTRY
 
             for q in range(first, last):
-                if ranged and (0.5 + SLACK) * span < worst(load(reaches, q * LANES)) < np.inf:
-                    stray[b] = 1
+                if ranged:
+                    farthest = worst(load(reaches, q * LANES))
+                    if -np.inf < farthest < 0 or (1 + 2 * SLACK) * span < farthest < np.inf:
+                        stray[b] = 1
                 cells = (b * count + q) * roles
                 for role in range(0, roles, LANES):
                     cost = fetch(out, cells + role)
-                    if not largest:
-                        cost = cost / (fetch(support, b * s[2] + role) * channels)
+                    if form.loss < MAX:
+                        cost = cost / (fetch(support, b * s[2] + role) * form.channels)
                     if sparse:
                         cost = where(fetch(wanted, cells + role) != 0, cost, 0)
-                    store(out, cells + role, (sqrt(cost) if squared else cost) / span, roles - role)
+                    store(out, cells + role, (sqrt(cost) if form.loss == RMSE else cost) / span, roles - role)
 
     return forward
-
-
-import os
-
-AHEAD = int(os.environ.get("AHEAD", 512))

@@ -123,11 +123,13 @@ def costs(
         gap = torch.where(gap.isfinite(), gap, gap.detach()).abs()
         errors = gap.amax(1) if largest else (gap.square() if loss == "rmse" else gap).sum(1)
         pooled.append(_pool(errors, members, boxes.shape[1], largest))
+        if wanted is not None:
+            pooled[-1] = torch.where(wanted[:, q], pooled[-1], 0)
         if loss == "peak":
             peaks.append(_locate(errors, pooled[-1], members))
     result = finish(torch.stack(pooled, 1), support, edit.shape[1], loss, span)
     places = torch.stack(peaks, 1) if peaks else result.new_empty(0, dtype=torch.int64)
-    return result if wanted is None else torch.where(wanted, result, 0), stray, places
+    return result, stray, places
 
 
 def costs_backward(

@@ -1,0 +1,90 @@
+"""Skipping cells must change no field of a verdict."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cwtorch as cw
+from cwtorch.audit import search
+from cwtorch.audit.costs import Comparison
+
+
+@pytest.fixture
+def cells(monkeypatch):
+    """Makes small batches take the search, and counts the cells of each of its rounds."""
+    counts, costs = [], Comparison.costs
+
+    def counted(self, wanted=None):
+        counts.extend([] if wanted is None else [int(wanted.sum())])
+        return costs(self, wanted)
+
+    monkeypatch.setattr(Comparison, "costs", counted)
+    monkeypatch.setattr(search, "LEAST_WORK", {"cpu": 0, "cuda": 0})
+    return counts
+
+
+def assert_exact(auditor, source, edited, diagnostics, action=None, **options):
+    verdict = auditor(source, edited, diagnostics, action=action, **options)
+    batch = auditor.batch(source, edited, action=action, **options)
+    costs, active = auditor.evidence(batch)[:2]
+    active = torch.ones_like(verdict.certificate) if active is None else active.expand_as(verdict.certificate)
+    full = cw.certify(costs, auditor.threshold, auditor.exceptions, batch.allowed, active, diagnostics=diagnostics)
+    for name in (
+        "grade",
+        "witness",
+        "requested",
+        "requested_witness",
+        "accepted",
+        "local",
+        "repair",
+        "blocked",
+        "valid",
+    ):
+        torch.testing.assert_close(getattr(verdict, name), getattr(full, name), rtol=0, atol=0, msg=name)
+    # The certificate's roles alone, at their true costs, give the grade.
+    alone = cw.certify(torch.where(verdict.certificate[:, None], costs, 0), 0, auditor.exceptions, batch.allowed)
+    deciding = "grade" if action is None else "requested"
+    assert torch.equal(getattr(alone, deciding)[verdict.valid], getattr(verdict, deciding)[verdict.valid])
+    assert verdict.certificate.sum(1).max() <= costs.shape[1] * (auditor.exceptions + 1)
+    return verdict, full
+
+
+@given(
+    seed=st.integers(0, 9999),
+    exceptions=st.integers(0, 2),
+    diagnostics=st.booleans(),
+    asked=st.booleans(),
+    labelled=st.booleans(),
+)
+def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
+    cells, device, seed, exceptions, diagnostics, asked, labelled
+):
+    torch.manual_seed(seed)
+    cells.clear()
+    shape = (6, 9, 1, 4, 4)
+    levels = torch.randint(0, 4, shape) * (torch.rand(shape) < torch.rand(6, 9, 1, 1, 1)) / 4
+    witnesses = levels.repeat_interleave(18, 3).repeat_interleave(17, 4).repeat(1, 1, 3, 1, 1)
+    witnesses[:3, :, :, 8::16] = torch.rand(3, 9, 1, 1, 1)  # the rows that the probe reads tell lies
+    witnesses[torch.rand(witnesses.shape) < 1e-5] = math.nan
+    edited = torch.zeros(6, 3, 72, 68)
+    edited[5, 0, 0, 0] = math.nan if seed % 2 else 0
+    roles = cw.Roles.from_labels(cw.grid(4, 4).masks(72, 68).byte().argmax(1)) if labelled else cw.grid(4, 4)
+    auditor = cw.Auditor(cw.atlas.stored(actions=list("aaabbbccc")), roles, exceptions=exceptions, threshold=0.3)
+    auditor.action_thresholds = {"a": 1.0, "b": 0.5, "c": 2.0} if seed % 3 else None
+    free = (torch.rand(6, 4, 4) < 0.3).repeat_interleave(18, 1).repeat_interleave(17, 2)
+    action = torch.randint(0, 3, (6,)) if asked else None
+    assert_exact(auditor, witnesses.to(device), edited.to(device), diagnostics, action, free=free.to(device))
+    assert len(cells) == 2 + diagnostics
+
+
+@pytest.mark.parametrize("atlas", [cw.atlas.shifts(2), cw.atlas.rotations(range(-12, 13))], ids=["shifts", "rotations"])
+def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, device):
+    source = torch.nn.functional.interpolate(torch.rand(2, 3, 40, 40, device=device), (130, 136), mode="bilinear")
+    edited = (atlas.render(source)[:, 7] + 0.01 * torch.randn_like(source)).requires_grad_()
+    verdict, full = assert_exact(cw.Auditor(atlas, cw.grid(8, 8), exceptions=1, threshold=0.02), source, edited, True)
+    assert (verdict.witness.tolist(), verdict.accepted.tolist()) == ([7, 7], [True, True])
+    assert 0 < sum(cells) < 0.15 * 2 * 25 * 64
+    torch.testing.assert_close(*(torch.autograd.grad(each.grade.sum(), edited) for each in (verdict, full)))

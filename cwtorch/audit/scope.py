@@ -51,14 +51,14 @@ def check_roles(roles: Any, edited: Tensor | None = None) -> None:
 
 def grown(mask: Tensor, margin: int) -> Tensor:
     """Dilate (B,H,W) flags by a square that reaches `margin` pixels each way."""
-    for dim in (1, 2):
-        size, reach = mask.shape[dim], 0
-        while reach < min(margin, size - 1):
-            step = min(reach + 1, margin - reach, size - 1)
-            wider = mask.clone()
-            wider.narrow(dim, step, size - step).logical_or_(mask.narrow(dim, 0, size - step))
-            wider.narrow(dim, 0, size - step).logical_or_(mask.narrow(dim, step, size - step))
-            mask, reach = wider, reach + step
+    down, across = (min(margin, size) for size in mask.shape[1:])
+    mask = torch.nn.functional.pad(mask, (across, across, down, down)) if margin else mask
+    for dim, reach in ((1, down), (2, across)):
+        window = 1
+        while window <= 2 * reach:  # each pass doubles the window that a pixel stands for
+            step = min(window, 2 * reach + 1 - window)
+            size = mask.shape[dim] - step
+            mask, window = mask.narrow(dim, 0, size) | mask.narrow(dim, step, size), window + step
     return mask
 
 

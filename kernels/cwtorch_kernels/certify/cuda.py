@@ -227,6 +227,7 @@ def certify(
     notes, floors = keys.new_empty(pairs, count, 4), keys.new_empty(pairs, groups, roles) if diagnostics else None
     activity, sizes = (active, strides(active, 2)[0]), (_key(threshold, wide), exceptions + 1, count, roles)
     options = {"INFINITY": _key(torch.inf, wide), "BQ": group, "BM": across, "num_warps": max(group * across // 256, 1)}
+    options["maxnreg"] = 128  # left to itself, the assembler spills to stay within 64
 
     rank_witnesses[(pairs * groups,)](keys, *activity, notes, floors, *sizes, **options)
     floors = floors.amin(1) if floors is not None and groups > 1 else floors

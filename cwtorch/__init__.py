@@ -12,13 +12,24 @@ _MODULES = {
     "atlas": "atlas",
     "bounds": "bounds",
     "couplings": "scm.couplings",
+    "helly": "audit.helly",
     "scm": "scm",
     "scoring": "scoring",
     "training": "training",
 }
 _NAMES = {
-    "atlas": ("affine_minimax",),
-    "audit": ("Auditor", "Roles", "Verdict", "certify", "explain", "grid", "project", "regional_costs"),
+    "atlas": ("affine_minimax", "convex_minimax"),
+    "audit": (
+        "Auditor",
+        "FeatureDistance",
+        "Roles",
+        "Verdict",
+        "certify",
+        "explain",
+        "grid",
+        "project",
+        "regional_costs",
+    ),
     "bounds": (
         "CouplingLayer",
         "InfeasibleError",

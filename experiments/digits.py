@@ -76,9 +76,7 @@ def published_thickness() -> np.ndarray:
 def main() -> None:
     ours, theirs = load("test")["thickness"].numpy(), published_thickness()
     errors = np.abs(ours - theirs)
-    print(
-        f"Stroke thickness of {len(ours):,} test digits, in pixels: mean {ours.mean():.3f}, published {theirs.mean():.3f}"
-    )
+    print(f"Thickness of {len(ours):,} test digits, in pixels: mean {ours.mean():.3f}, published {theirs.mean():.3f}")
     print(
         f"correlation {np.corrcoef(ours, theirs)[0, 1]:.4f}, mean error {errors.mean():.3f}, largest {errors.max():.3f}"
     )

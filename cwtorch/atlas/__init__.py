@@ -1,9 +1,33 @@
 """Witness families: the explanations that an edit may have."""
 
 from cwtorch.atlas.base import Atlas
+from cwtorch.atlas.domains import Domain, box, polytope, simplex
 from cwtorch.atlas.learned import PCARidge
+from cwtorch.atlas.minimax import Minimax, affine_minimax, convex_minimax
+from cwtorch.atlas.nets import net, rotation_net
+from cwtorch.atlas.photometric import gain_bias, mixtures
 from cwtorch.atlas.supplied import stored
 from cwtorch.atlas.transforms import from_transforms
 from cwtorch.atlas.warps import affine, identity, rotations, shifts
 
-__all__ = ["Atlas", "PCARidge", "affine", "from_transforms", "identity", "rotations", "shifts", "stored"]
+__all__ = [
+    "Atlas",
+    "Domain",
+    "Minimax",
+    "PCARidge",
+    "affine",
+    "affine_minimax",
+    "box",
+    "convex_minimax",
+    "from_transforms",
+    "gain_bias",
+    "identity",
+    "mixtures",
+    "net",
+    "polytope",
+    "rotation_net",
+    "rotations",
+    "shifts",
+    "simplex",
+    "stored",
+]

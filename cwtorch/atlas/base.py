@@ -43,10 +43,12 @@ class Atlas(ABC):
 
     kind: ClassVar[str]
     """The name of the class in saved files."""
-    source_dims: ClassVar[int] = 4
+    source_dims = 4
     """Sources are (B,C,H,W), or (B,Q,C,H,W) where they are the witnesses themselves."""
-    renders: ClassVar[bool] = False
+    renders = False
     """Whether `witnesses` computes images, so that batches must be chunked and the range checked beforehand."""
+    convex: ClassVar[bool] = False
+    """Whether each witness has continuous parameters, which an audit fits."""
     _kinds: ClassVar[dict[str, type["Atlas"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -79,6 +81,14 @@ class Atlas(ABC):
     def known(self, height: int, width: int, device: torch.device) -> Tensor | None:
         """The pixels (H,W) that every witness can predict; None for all."""
         return None
+
+    def drifts(self, source: Tensor, value_range: Range) -> Iterator[Tensor]:
+        """For a net: bounds (B,C,H,W), in shares of the range, on how far the witnesses around a point are from it."""
+        return iter(())
+
+    def cell_size(self, channels: int) -> int:
+        """How many 4-byte numbers an audit holds for one role of one witness."""
+        return 1
 
     def owner_indices(self, device: torch.device) -> Tensor:
         return self._memo.get(("owners", device), lambda: torch.tensor(self.owners, device=device))

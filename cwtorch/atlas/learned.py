@@ -16,7 +16,7 @@ EXACT_SIDE = 4096
 
 
 def _components(centred: Tensor, count: int) -> Tensor:
-    """Orthonormal rows (count,P) that span the leading principal directions of (N,P). Directions of no variance are 0."""
+    """The leading principal directions (count,P) of (N,P), as orthonormal rows. One with no variance is 0."""
     if min(centred.shape) > EXACT_SIDE:
         generator = torch.Generator().manual_seed(0)
         sketch = torch.randn(len(centred), 2 * count + 10, generator=generator).to(centred)

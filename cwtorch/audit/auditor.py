@@ -1,67 +1,30 @@
 """The auditor: an atlas, roles, a loss and a threshold, applied to batches of pairs."""
 
-import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cwtorch import storage
-from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses
-from cwtorch.audit import calibration, images, search
+from cwtorch.atlas.base import Atlas, Callables, Range
+from cwtorch.audit import calibration, engine, images
 from cwtorch.audit.actions import action_indices
-from cwtorch.audit.costs import Comparison, checked_loss
+from cwtorch.audit.batch import Batch
+from cwtorch.audit.costs import Loss, checked_loss
 from cwtorch.audit.explanation import Explanation
 from cwtorch.audit.inquiry import explain_pair
+from cwtorch.audit.perceptual import FeatureDistance
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.scope import check_roles, checked_free, scope_of
-from cwtorch.audit.verdict import Evidence, Verdict, checked_exceptions, decide
+from cwtorch.audit.scope import check_roles, checked_free
+from cwtorch.audit.verdict import Evidence, Verdict, checked_exceptions
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
 
+__all__ = ["Auditor", "Batch"]
+
 FORMAT = 1
-CHUNK_CELLS = 1 << 26
-"""A batch is audited in parts of at most this many costs."""
-CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
-"""The same for values of the edit, where an atlas renders images."""
-
-
-class Batch(NamedTuple):
-    """The checked arguments of one call."""
-
-    atlas: Atlas
-    source: Tensor
-    edited: Tensor
-    roles: Roles
-    free: Tensor | None
-    """(B,H,W)."""
-    action: Tensor | None
-    """(B,) indices into `atlas.actions`."""
-
-    @property
-    def allowed(self) -> Tensor | None:
-        """(B,Q) flags on the witnesses of each pair's requested action."""
-        return None if self.action is None else self.action[:, None] == self.atlas.owner_indices(self.action.device)
-
-    def parts(self) -> Iterator["Batch"]:
-        """The batch in pieces small enough that memory does not grow with its size."""
-        pairs, size = self.edited.shape[0], CHUNK_CELLS // (len(self.atlas.names) * len(self.roles))
-        if self.atlas.renders:
-            size = min(
-                size,
-                CHUNK_VALUES["cpu" if self.edited.is_cpu else "cuda"] // math.prod(self.edited.shape[1:]),
-            )
-        size = max(size, 1)
-        if pairs <= size:
-            yield self
-            return
-        # One split has one backward pass, where each slice would allocate a gradient for the whole batch.
-        for index, (source, edited) in enumerate(zip(self.source.split(size), self.edited.split(size), strict=True)):
-            rows = slice(index * size, (index + 1) * size)
-            free, action = (None if each is None else each[rows] for each in (self.free, self.action))
-            yield Batch(self.atlas, source, edited, self.roles[rows], free, action)
 
 
 class Auditor(torch.nn.Module):
@@ -90,7 +53,7 @@ class Auditor(torch.nn.Module):
         self,
         atlas: Atlas,
         roles: Roles,
-        loss: str = "rmse",
+        loss: Loss = "rmse",
         exceptions: int = 0,
         threshold: float | None = None,
         value_range: Range = (0, 1),
@@ -102,6 +65,12 @@ class Auditor(torch.nn.Module):
             raise InputError(f"atlas was {described(atlas)}. Pass one from cw.atlas, such as cw.atlas.identity().")
         check_roles(roles)
         self.atlas, self.roles, self.loss = atlas, roles, checked_loss(loss)
+        if atlas.convex and loss != "rmse":
+            why = "has no Gram form" if loss in ("mae", "max") else "is not convex in the parameters"
+            raise InputError(
+                f"loss was {loss!r}, which {why}, so a convex atlas cannot prove its grade. Pass 'rmse', cover the "
+                "parameter with cw.atlas.net, or write the losses for cw.convex_minimax."
+            )
         self.exceptions = checked_exceptions(exceptions, len(roles))
         self.threshold = None if threshold is None else number("threshold", threshold, 0)
         self.action_thresholds: dict[str, float] | None = None
@@ -138,7 +107,7 @@ class Auditor(torch.nn.Module):
         """
         threshold = self._threshold()
         batch = self.batch(source, edited, action=action, free=free, roles=roles, sync=sync)
-        return self._judge(batch, threshold, self._units(batch), diagnostics, sync)
+        return engine.judge(self, batch, threshold, self._units(batch), diagnostics, sync)
 
     @torch.no_grad()
     def explain(
@@ -152,6 +121,13 @@ class Auditor(torch.nn.Module):
     ) -> Explanation:
         """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
         return explain_pair(self, self._threshold(), source, edited, action, free, roles)
+
+    @torch.no_grad()
+    def slack(self, source: Tensor, *, free: Tensor | None = None, roles: Roles | None = None) -> Tensor:
+        """(B,): how far the grade over a net's whole interval can lie below the net's own. 0 for other atlases."""
+        like = source[:, 0] if isinstance(source, Tensor) and source.dim() == 5 else source
+        batch = self.batch(source, like, free=free, roles=roles)
+        return engine.slack(batch, self._units(batch), engine.comparison_of(self, batch))
 
     def _threshold(self) -> float:
         if self.threshold is None:
@@ -180,18 +156,21 @@ class Auditor(torch.nn.Module):
 
     def evidence(self, batch: Batch) -> Evidence:
         """Every cost of a batch, differentiable and in the threshold's units, and what else a verdict needs."""
-        return self._evidence(batch, self._units(batch))
+        return engine.evidence(self, batch, self._units(batch))
 
     def costs(
         self, source: Tensor, edited: Tensor, *, free: Tensor | None = None, roles: Roles | None = None
     ) -> Tensor:
-        """The whole table of costs (B,Q,M), differentiable and in the threshold's units."""
+        """The whole table of costs (B,Q,M), differentiable and in the threshold's units.
+
+        For a convex atlas they are taken at each witness's best parameters, which the gradient holds fixed.
+        """
         batch = self.batch(source, edited, free=free, roles=roles)
         costs, _, _, stray, _ = self.evidence(batch)
         assert stray is not None
         if not images.may_sync(True, stray):
             return torch.where(stray[:, None, None], torch.nan, costs)
-        self._refuse_strays(batch, stray)
+        engine.refuse_strays(self, batch, stray)
         return costs
 
     def _units(self, batch: Batch) -> Tensor | None:
@@ -201,7 +180,8 @@ class Auditor(torch.nn.Module):
         atlas, by_action = batch.atlas, self.action_thresholds
         if tuple(by_action) != atlas.actions:
             raise InputError(
-                f"the auditor was calibrated for the actions {list(by_action)}, but now has {list(atlas.actions)}. Pass the same witnesses, or calibrate again."
+                f"the auditor was calibrated for the actions {list(by_action)}, but now has {list(atlas.actions)}. "
+                "Pass the same witnesses, or calibrate again."
             )
         dtype, device = images.working_dtype(batch.source, batch.edited), batch.edited.device
         values = tuple(by_action.values())
@@ -209,49 +189,6 @@ class Auditor(torch.nn.Module):
             (values, atlas.owners, dtype, device),
             lambda: torch.tensor([[values[owner]] for owner in atlas.owners], dtype=dtype, device=device),
         )
-
-    def _comparison(self, batch: Batch) -> Comparison:
-        """The batch with its scope, and with the witnesses themselves unless the atlas has to render them."""
-        atlas, source, edited, roles, free, _ = batch
-        dtype = images.working_dtype(source, edited)
-        scope = scope_of(roles, edited, dtype, free, self.min_support, self.free_margin, atlas)
-        witnesses = (
-            Witnesses(source[:, None]) if atlas.renders else next(atlas.witnesses(source, self.value_range, dtype))
-        )
-        return Comparison(edited, witnesses, scope, self.loss, self.value_range)
-
-    def _evidence(self, batch: Batch, units: Tensor | None, comparison: Comparison | None = None) -> Evidence:
-        comparison = self._comparison(batch) if comparison is None else comparison
-        costs, stray = comparison.costs()
-        if batch.atlas.renders:  # that checked the range of the source; a rendered witness may lie anywhere
-            groups = batch.atlas.witnesses(batch.source, self.value_range, costs.dtype)
-            costs = torch.cat([comparison._replace(witnesses=group).costs()[0] for group in groups], 1)
-        return Evidence(
-            costs if units is None else costs / units,
-            comparison.scope.active,
-            comparison.scope.audited,
-            stray,
-        )
-
-    def _judge(self, batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, sync: bool) -> Verdict:
-        verdicts, strays = [], []
-        for part in batch.parts():
-            comparison, allowed = self._comparison(part), part.allowed
-            if search.pays(comparison, self.exceptions):
-                evidence = search.search(comparison, units, allowed, threshold, self.exceptions, diagnostics)
-            else:
-                evidence = self._evidence(part, units, comparison)
-            verdicts.append(decide(evidence, allowed, threshold, self.exceptions, diagnostics))
-            assert evidence.stray is not None
-            strays.append(evidence.stray)
-        if images.may_sync(sync, batch.edited):
-            self._refuse_strays(batch, strays[0] if len(strays) == 1 else torch.cat(strays))
-        return verdicts[0] if len(verdicts) == 1 else Verdict.cat(verdicts)
-
-    def _refuse_strays(self, batch: Batch, stray: Tensor) -> None:
-        if stray.any():
-            name = "source" if batch.source.dim() == 4 else "witnesses"
-            raise images.range_error(stray, {name: batch.source, "edited": batch.edited}, self.value_range)
 
     @torch.no_grad()
     def calibrate(
@@ -291,7 +228,7 @@ class Auditor(torch.nn.Module):
                 free=each["free"],
                 roles=each["roles"],
             )
-            verdict = self._judge(batch, 0.0, None, False, True)
+            verdict = engine.judge(self, batch, 0.0, None, False, True)
             grades += calibration.finite_grades(verdict, len(grades))
             units += [] if each["unit"] is None else calibration.checked_units(each["unit"], len(verdict))
             owners += [] if batch.action is None else batch.action.tolist()
@@ -303,6 +240,8 @@ class Auditor(torch.nn.Module):
         """JSON and tensors that say everything about the auditor, callables aside."""
         config: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS}
         config["action_thresholds"] = self.action_thresholds and list(self.action_thresholds.items())
+        if isinstance(self.loss, FeatureDistance):
+            config["loss"] = self.loss.state()
         tensors = {}
         for name, part in (("atlas", self.atlas), ("roles", self.roles)):
             config[name], own = part.state()
@@ -318,9 +257,17 @@ class Auditor(torch.nn.Module):
         storage.save(path, "auditor", FORMAT, *self.state())
 
     @classmethod
-    def load(cls, path: storage.PathLike, transforms: Callables | None = None) -> "Auditor":
-        """Read a saved auditor. A `from_transforms` atlas needs its `transforms` again, under the same names."""
+    def load(
+        cls, path: storage.PathLike, transforms: Callables | None = None, backbone: torch.nn.Module | None = None
+    ) -> "Auditor":
+        """Read a saved auditor.
+
+        An atlas made of functions needs them again as `transforms`, under the same names. A `FeatureDistance` needs
+        its `backbone`, with the same weights.
+        """
         config, tensors = storage.load(path, "auditor", FORMAT)
+        if isinstance(config["loss"], dict):
+            config["loss"] = FeatureDistance.restore(config["loss"], backbone)
 
         def under(prefix: str) -> dict[str, Tensor]:
             return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}

@@ -1,25 +1,35 @@
 """Regional costs: how far each witness is from the edit in each role."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Range, Witnesses
+from cwtorch.atlas.rendering import images_of
 from cwtorch.audit import images
+from cwtorch.audit.perceptual import FeatureDistance, Structural
 from cwtorch.audit.roles import Roles
 from cwtorch.audit.scope import Scope, check_roles, checked_free, scope_of
 from cwtorch.checks import number
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.op import costs_op
+from cwtorch_kernels.costs.reference import finish
 
-LOSSES = ("rmse", "mae", "max")
+Loss = str | FeatureDistance
+LOSSES = ("rmse", "mae", "max", "dssim")
 
 
-def checked_loss(loss: Any) -> str:
-    if loss not in LOSSES:
-        raise InputError(f"loss was {loss!r}. Pass one of {', '.join(map(repr, LOSSES))}.")
-    return str(loss)
+def checked_loss(loss: Any) -> Loss:
+    if not isinstance(loss, FeatureDistance) and loss not in LOSSES:
+        raise InputError(f"loss was {loss!r}. Pass one of {', '.join(map(repr, LOSSES))}, or a cw.FeatureDistance.")
+    return loss if isinstance(loss, FeatureDistance) else str(loss)
+
+
+def is_pixel_loss(loss: Loss) -> bool:
+    """Whether the cost kernel computes it from the images directly."""
+    return isinstance(loss, str) and loss != "dssim"
 
 
 class Comparison(NamedTuple):
@@ -28,11 +38,13 @@ class Comparison(NamedTuple):
     edited: Tensor
     witnesses: Witnesses
     scope: Scope
-    loss: str
+    loss: Loss
     value_range: Range
 
     def costs(self, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Costs (B,Q,M), which are 0 outside `wanted`; and which pairs (B,) are far out of range."""
+        if not isinstance(self.loss, str) or self.loss == "dssim":
+            return self.against([self.witnesses]), self.strays()
         (members, boxes, table, _), keep, support, *_ = self.scope
         pictures, warps, whole = self.witnesses
         levels = images.levels(self.edited, pictures, self.value_range)
@@ -50,6 +62,27 @@ class Comparison(NamedTuple):
             whole,
             levels,
         )[:2]
+
+    def strays(self) -> Tensor:
+        """The second result of `costs` alone."""
+        with torch.no_grad():
+            return self._replace(loss="rmse").costs()[1]
+
+    def against(self, groups: Iterable[Witnesses]) -> Tensor:
+        """The costs (B,Q,M) of other witnesses, which come in groups."""
+        if is_pixel_loss(self.loss):
+            return torch.cat([self._replace(witnesses=group).costs()[0] for group in groups], 1)
+        loss, support = Structural() if isinstance(self.loss, str) else self.loss, self.scope.support
+        maps = loss.maps(
+            self.edited, images_of(groups, self.value_range), self.scope.keep, self.value_range, support.dtype
+        )
+        means = torch.cat([self.pooled(each[:, :, None], "mae") for each in maps], 1)
+        return finish(means, torch.ones_like(support), 1, "rmse", 1) if loss.squared else means
+
+    def pooled(self, errors: Tensor, loss: str) -> Tensor:
+        """The costs (B,Q,M) of `errors` (B,Q,C,H,W), which are shares of the range."""
+        black = errors.new_zeros(errors.shape[4]).expand(errors.shape[0], *errors.shape[2:])
+        return Comparison(black, Witnesses(errors), self.scope, loss, (0.0, 1.0)).costs()[0]
 
     def thinned(self, step: int) -> "Comparison":
         """The same comparison on every `step`-th row. Its costs rank cells cheaply, but are not to scale."""
@@ -73,7 +106,7 @@ def regional_costs(
     edited: Tensor,
     witnesses: Tensor,
     roles: Roles,
-    loss: str = "rmse",
+    loss: Loss = "rmse",
     free: Tensor | None = None,
     value_range: Range = (0, 1),
     *,
@@ -88,6 +121,7 @@ def regional_costs(
         edited: (B,C,H,W).
         witnesses: (B,Q,C,H,W).
         loss: "rmse" or "mae", weighted over a role's pixels and channels; or "max", over those of positive weight.
+            "dssim" is the mean of (1 − SSIM) / 2, and a `FeatureDistance` compares a network's feature maps.
         free: (B,H,W) or (B,1,H,W); pixels other than 0 may change, and are ignored.
         value_range: black and white. uint8 is mapped onto it; other integers need it in raw units.
         min_support: a role's divisor is at least this share of its full weight.

@@ -126,7 +126,8 @@ class Explanation:
     def _repr_html_(self) -> str:
         png = io.BytesIO()
         self.figure().savefig(png, format="png")
-        image = f'<img alt="The audit of this pair" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'
+        encoded = base64.b64encode(png.getvalue()).decode()
+        image = f'<img alt="The audit of this pair" src="data:image/png;base64,{encoded}">'
         # The classes keep MathJax from typesetting a name that holds dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self.text)}</p>{image}</div>'
 

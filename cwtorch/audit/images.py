@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Range
+from cwtorch.atlas.rendering import scale_of
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.reference import SLACK
@@ -66,14 +67,9 @@ def working_dtype(*images: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in images] else torch.float32
 
 
-def _scale(images: Tensor, value_range: Range) -> tuple[float, float]:
-    """The low end and the span of the range, in the numbers that `images` holds."""
-    return (0.0, 255.0) if images.dtype == torch.uint8 else (value_range[0], value_range[1] - value_range[0])
-
-
 def levels(edited: Tensor, witnesses: Tensor, value_range: Range) -> list[float]:
     """Gain and bias that put the edit in the witnesses' numbers, then the low end and span of those."""
-    (edit_low, edit_span), (low, span) = _scale(edited, value_range), _scale(witnesses, value_range)
+    (edit_low, edit_span), (low, span) = scale_of(edited, value_range), scale_of(witnesses, value_range)
     return [span / edit_span, low - edit_low * span / edit_span, low, span]
 
 
@@ -86,7 +82,7 @@ def range_error(stray: Tensor, images: dict[str, Tensor], value_range: Range) ->
     """Say which of `images` put the first `stray` pair far outside the range."""
     pair, findings = int(stray.byte().argmax()), []
     for name, batch in images.items():
-        (low, span), values = _scale(batch, value_range), batch[pair].detach().double()
+        (low, span), values = scale_of(batch, value_range), batch[pair].detach().double()
         values = values[values.isfinite()]
         if values.numel():
             excess = float((values - low - span / 2).abs().max()) / span

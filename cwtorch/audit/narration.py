@@ -24,10 +24,13 @@ def _count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def described_witness(name: str, parameters: dict[str, float] | None) -> str:
+    values = [f"{key} = {round(value, 3) + 0.0:g}" for key, value in (parameters or {}).items()]
+    return f"{name} ({', '.join(values[:8] + ['...'] * (len(values) > 8))})" if values else name
+
+
 def _witness(why: "Explanation", witness: int, parameters: dict[str, float] | None) -> str:
-    values = [f"{name} = {round(value, 3) + 0.0:g}" for name, value in (parameters or {}).items()]
-    shown = ", ".join(values[:8] + ["..."] * (len(values) > 8))
-    return f'"{why.witness_names[witness]}"' + (f" ({shown})" if values else "")
+    return described_witness(f'"{why.witness_names[witness]}"', parameters)
 
 
 def _scores(why: "Explanation") -> str:

@@ -28,7 +28,7 @@ def test_a_large_batch_is_chunked_with_its_roles_masks_and_actions(monkeypatch):
     roles = cw.Roles.from_labels(torch.randint(0, 3, (5, 12, 16)))
     options = {"roles": roles, "free": torch.rand(5, 12, 16) < 0.3, "action": [0, 1, 2, 1, 0]}
     whole = auditor(SOURCE, EDITED, **options)
-    monkeypatch.setitem(cw.audit.auditor.CHUNK_VALUES, "cpu", 2 * 3 * 12 * 16)
+    monkeypatch.setitem(cw.audit.batch.CHUNK_VALUES, "cpu", 2 * 3 * 12 * 16)
     assert_same(auditor(SOURCE, EDITED, **options), whole)
     assert sizes == [5, 2, 2, 1]
 

@@ -1,0 +1,165 @@
+"""The nerve and the explanation of one pair under a convex atlas, where each question about a subset is a solve."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from cwtorch.audit.convex import ConvexAudit, Programs
+from cwtorch.audit.explanation import Explanation, summary
+from cwtorch.audit.narration import described_witness
+from cwtorch.audit.nerve import Nerve
+from cwtorch.audit.transversals import minimal_transversals
+from cwtorch.errors import InputError
+from cwtorch_kernels.minimax.reference import Fit, Problem, Strata
+
+REPAIR_SOLVES = 4096
+"""Solves that an explanation may spend on proving a witness's repair number."""
+PATIENCE = 20_000
+"""Sets that an enumeration may try in a row without finding one to yield."""
+FITS = 5
+"""How many fits the picture may use to cover the roles."""
+
+
+def _narrowed(programs: Programs, roles: Any) -> Programs:
+    grams, divisors, active, allowed, units = programs.problem
+    problem = Problem(grams[:, :, roles], divisors[:, roles], active[:, roles], allowed, units)
+    return programs._replace(problem=problem)
+
+
+class ConvexNerve(Nerve):
+    def __init__(self, programs: Programs, witnesses: list[int], threshold: float, real: type[np.floating]) -> None:
+        grams, divisors, active, allowed, units = programs.problem
+        with np.errstate(over="ignore"):  # grades and threshold are rounded as a verdict's are
+            super().__init__(active.shape[1], float(real(threshold)), programs.exceptions)
+        problem = Problem(grams[:, witnesses], divisors, active, allowed[:, witnesses], units[witnesses])
+        strata = Strata(*(each[witnesses] for each in programs.strata))
+        self._programs, self._real = programs._replace(strata=strata, problem=problem), real
+
+    def _bounds(self, roles: list[int]) -> tuple[float, float]:
+        if not roles:
+            return 0.0, 0.0
+        programs = _narrowed(self._programs, roles)
+        fit = programs.fit()
+        if programs.problem.active.sum() <= self.exceptions and np.isfinite(fit.costs[0]).all(1).any():
+            return 0.0, 0.0
+        lower, upper = fit.bounds[0].min(0)
+        return float(lower), float(self._real(upper))
+
+    def shrunk(self, roles: list[int]) -> list[int]:
+        """A minimal explanation among `roles`, which are no face. The earlier ones are dropped first."""
+        for role in list(roles):
+            if (rest := [other for other in roles if other != role]) not in self:
+                roles = rest
+        return sorted(roles)
+
+    def _grown(self, face: list[int], rest: list[int]) -> list[int]:
+        if face + rest in self:
+            return face + rest
+        half = len(rest) // 2
+        return self._grown(self._grown(face, rest[:half]), rest[half:]) if half else face
+
+    def _frontier(self, wanted: bool) -> Iterator[list[int]]:
+        """Maximal faces if `wanted`, or else minimal explanations.
+
+        A minimal set that lies in no known face is either a minimal explanation, or grows into a new face.
+        """
+        outside, cores, idle = np.zeros((0, self.roles), np.int8), set(), 0
+        while True:
+            for roles in minimal_transversals(outside, 1):
+                if (idle := idle + 1) > PATIENCE * (1 + len(outside)) ** 0.5:
+                    raise InputError(
+                        f"limit was too high: no further set turned up in {idle:,} tries. Pass a lower one."
+                    )
+                if tuple(roles) in cores:
+                    continue
+                if is_face := roles in self:
+                    roles = sorted(self._grown(roles, [role for role in range(self.roles) if role not in roles]))
+                    outside = np.vstack([outside, ~np.isin(np.arange(self.roles), roles)])
+                else:
+                    cores.add(tuple(roles))
+                if is_face == wanted:
+                    idle = 0
+                    yield roles
+                if is_face:
+                    break
+            else:
+                return
+
+    def _maximal_faces(self) -> Iterator[list[int]]:
+        return self._frontier(True)
+
+    def _minimal_explanations(self) -> Iterator[list[int]]:
+        return self._frontier(False)
+
+
+def _repair_of(programs: Programs, fit: Fit) -> tuple[int, np.ndarray, np.ndarray]:
+    """The witness of a fit's repair, its parameters, and the cost of each role there."""
+    (grams, divisors, active, _, units), witness, point = programs.problem, int(fit.repairs[0, 2]), fit.repair_points[0]
+    mix = programs.strata.lifts[witness] @ point
+    squares = np.einsum("mgij,gi,gj->m", grams[0, witness], mix, mix) / divisors[0]
+    costs = np.where(active[0], np.sqrt(squares.clip(0)) / units[witness], 0)
+    return witness, programs.embeddings[witness] @ point, costs
+
+
+def explain_convex(
+    audit: ConvexAudit, threshold: float, candidates: list[int], slack: float, **details: Any
+) -> Explanation:
+    programs, atlas, channels = audit.programs, audit.atlas, audit.source.shape[-3]
+    fit = programs.fit(threshold, REPAIR_SOLVES)
+    verdict, costs = audit.verdict(fit, threshold, True), audit.evidence(fit).costs[0].cpu()
+    assert verdict.repair is not None and verdict.repair_lower is not None
+    known, nerve = (
+        summary(verdict, programs.exceptions, candidates),
+        ConvexNerve(programs, candidates, threshold, costs.numpy().dtype.type),
+    )
+
+    def named(witness: int, values: np.ndarray) -> dict[str, float]:
+        return dict(zip(atlas.parameter_names(witness, channels), values.tolist(), strict=False))
+
+    certificate = []
+    if None not in nerve:
+        roles = np.flatnonzero(fit.proofs[0, candidates].any(0))
+        roles = roles[fit.weights[0, known["witness"], roles].argsort()].tolist()
+        certificate = nerve.shrunk(list(range(nerve.roles)) if roles in nerve else roles)
+    over = ((costs > threshold) | costs.isnan()).numpy()
+    failed = fit.bounds[0, :, 1].astype(costs.numpy().dtype) > nerve.threshold
+    blockers = {q: np.flatnonzero(fit.proofs[0, q] if failed[q] else over[q]).tolist() for q in candidates}
+
+    kept, values, kept_costs = _repair_of(programs, fit)
+    repair = sorted((-kept_costs).argsort(kind="stable")[: int(verdict.repair)].tolist())
+    names, tables = [described_witness(atlas.names[kept], named(kept, values))], [kept_costs]
+    anyone = programs.problem._replace(allowed=np.ones_like(programs.problem.allowed))
+    rest = programs._replace(problem=anyone, exceptions=0)
+    while len(tables) < FITS and len(left := np.flatnonzero(~(np.fmin.reduce(tables) <= threshold))):
+        witness, own, table = _repair_of(rest, _narrowed(rest, left).fit(threshold, 16))
+        if not (table[left] <= threshold).any():
+            break
+        names.append(described_witness(atlas.names[witness], named(witness, own)))
+        tables.append(table)
+    # Roles that fit on their own, but none of those fits, must not be shown as beyond explanation.
+    alone = (
+        [role in ConvexNerve(rest, list(range(len(costs))), threshold, np.float64) for role in left[:, None].tolist()]
+        if len(tables) == FITS
+        else []
+    )
+    names.append("other parameters")
+    tables.append(np.where(np.isin(np.arange(nerve.roles), left[np.flatnonzero(alone)]), threshold, math.inf))
+
+    return Explanation(
+        **known,
+        **details,
+        lower=max(float(verdict.lower) - slack, 0),
+        certificate=certificate,
+        repair=repair,
+        repair_witness=kept,
+        repair_range=(int(verdict.repair_lower), len(repair)),
+        nerve=nerve,
+        costs=costs,
+        parameters=named(known["witness"], verdict.parameters[0].cpu().numpy()),
+        repair_parameters=named(kept, values),
+        _blockers=blockers,
+        _fits=(names, torch.from_numpy(np.array(tables))),
+    )

@@ -1,0 +1,163 @@
+"""Fits a batch of pairs, each over all its strata. `reference.py` describes the arguments."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from cwtorch_kernels.jit import run_ranges, specialised
+from cwtorch_kernels.minimax.cpu_search import Tree, copy, grade, rank, repair
+from cwtorch_kernels.minimax.cpu_solver import Stratum, Work, quadratic, routine, solve
+from cwtorch_kernels.minimax.reference import Array, Fit, Problem, Strata
+
+
+@routine
+def _stratum(strata: Strata, forms: Array, q: int) -> Stratum:
+    return Stratum(forms[q], strata.walls[q], strata.reach[q], strata.sizes[q, 0], strata.sizes[q, 1])
+
+
+@routine
+def _lift(grams: Array, lifts: Array, size: int, divisor: float, form: Array, row: Array) -> bool:
+    """form = Σ liftsᵀ · grams · lifts / divisor. Gives whether that is finite."""
+    check = 0.0
+    for i in range(size):
+        for j in range(size):
+            form[i, j] = 0.0
+    for g in range(len(grams)):
+        for p in range(grams.shape[1]):
+            check += grams[g, p, p]
+            for j in range(size):
+                row[j] = 0.0
+            for k in range(grams.shape[1]):
+                for j in range(size):
+                    row[j] += grams[g, p, k] * lifts[g, k, j]
+            for i in range(size):
+                if lifts[g, p, i] != 0:
+                    scale = lifts[g, p, i] / divisor
+                    for j in range(size):
+                        form[i, j] += scale * row[j]
+    return check < 1e150
+
+
+@routine
+def _local(
+    strata: Strata, forms: Array, costs: Array, active: Array, units: Array, exceptions: int, work: Work, tree: Tree
+) -> float:
+    """The (s+1)-th largest of each role's least cost. A role is left as soon as it is known to be below that."""
+    count, roles = costs.shape
+    floors, first, bar = tree.costs, 0, 0.0
+    for r in range(roles):
+        floors[r], tree.ranked[r] = math.inf, 0.0
+        for q in range(count):
+            floors[r] = costs[q, r] if costs[q, r] < floors[r] else floors[r]
+        first = r if floors[r] > floors[first] else first
+    for turn in range(roles):
+        r = work.chosen[0] = (first + turn) % roles
+        for q in range(count):
+            if active[r] and floors[r] > bar and not math.isnan(costs[q, r]):
+                limits = (bar * units[q]) ** 2, (floors[r] * units[q]) ** 2
+                floors[r] = min(floors[r], math.sqrt(solve(_stratum(strata, forms, q), 1, *limits, work)[1]) / units[q])
+        bar = rank(floors[r], tree.ranked, exceptions)
+    return bar
+
+
+@routine
+def _repair(
+    strata: Strata,
+    forms: Array,
+    problem: Problem,
+    b: int,
+    threshold: float,
+    budget: int,
+    fit: Fit,
+    work: Work,
+    tree: Tree,
+) -> None:
+    """(9) over the allowed strata, from the best one on, so that most of the others are dismissed early."""
+    count, roles = fit.costs.shape[1:]
+    least, most, first, point = roles, roles, 0, tree.points[2]
+    for q in range(count):
+        if problem.allowed[b, q] and (not problem.allowed[b, first] or fit.bounds[b, q, 1] < fit.bounds[b, first, 1]):
+            first = q
+    fit.repairs[b, 2] = first
+    copy(fit.points[b, first], fit.repair_points[b])
+    for turn in range(count):
+        q = (first + turn) % count
+        if most and problem.allowed[b, q] and fit.bounds[b, q, 1] < math.inf:
+            copy(fit.points[b, q], point)
+            goal = (threshold * problem.units[q]) ** 2
+            low, high = repair(_stratum(strata, forms, q), problem.active[b], goal, most, budget, point, work, tree)
+            least = min(least, low)
+            if high < most:
+                most, fit.repairs[b, 2] = high, q
+                copy(point, fit.repair_points[b])
+    fit.repairs[b, 0], fit.repairs[b, 1] = least, most
+
+
+@routine
+def _grades(
+    strata: Strata, forms: Array, problem: Problem, b: int, exceptions: int, fit: Fit, work: Work, tree: Tree
+) -> None:
+    active = problem.active[b]
+    for q in range(len(forms)):
+        stratum, costs, z = _stratum(strata, forms, q), fit.costs[b, q], fit.points[b, q]
+        counted, sound, z[0] = 0, True, 1.0
+        for r in range(len(active)):
+            counted += active[r]
+            grams, divisor = problem.grams[b, q, r], problem.divisors[b, r]
+            if active[r] and not _lift(grams, strata.lifts[q], stratum.size, divisor, forms[q, r], work.point):
+                costs[r], fit.proofs[b, q, r], sound = math.nan, sound, False
+        bounds = math.inf, math.inf
+        if sound and counted > exceptions:
+            bounds = grade(stratum, active, exceptions, z, fit.weights[b, q], work, tree)
+            copy(tree.flags[0], fit.proofs[b, q])
+        for end in range(2):
+            fit.bounds[b, q, end] = math.sqrt(bounds[end]) / problem.units[q]
+        for r in range(len(active)):
+            if active[r] and costs[r] == 0:
+                costs[r] = math.sqrt(max(quadratic(forms[q, r], z, 0, stratum.size), 0.0)) / problem.units[q]
+
+
+@specialised
+def _kernel() -> Callable[..., None]:
+    def fit_pairs(
+        start: int,
+        stop: int,
+        strata: Strata,
+        problem: Problem,
+        settings: tuple[int, float, int],
+        fit: Fit,
+        forms: Array,
+        work: Work,
+        tree: Tree,
+    ) -> None:
+        exceptions, threshold, budget = settings
+        for b in range(start, stop):
+            _grades(strata, forms, problem, b, exceptions, fit, work, tree)
+            if budget:
+                costs, active = fit.costs[b], problem.active[b]
+                fit.local[b] = _local(strata, forms, costs, active, problem.units, exceptions, work, tree)
+                _repair(strata, forms, problem, b, threshold, budget, fit, work, tree)
+
+    return fit_pairs
+
+
+def fit(strata: Strata, problem: Problem, exceptions: int, threshold: float = 0, budget: int = 0) -> Fit:
+    """Solve every stratum of every pair. `budget` is the solves for each repair; with 0, no diagnostics are made."""
+    pairs, count, roles = problem.grams.shape[:3]
+    _, faces, size = strata.walls.shape
+    table, new = (pairs, count, roles), np.zeros
+    outputs = new(table), new((pairs, count, size)), new((pairs, count, 2)), new(table), new(table, bool)
+    result = Fit(*outputs, new(pairs), new((pairs, 3), np.int64), new((pairs, size)))
+    problem = Problem(*(np.require(array, requirements="CW") for array in problem))
+    kernel, settings, total = _kernel(), (exceptions, float(threshold), budget), roles + faces
+
+    def share(start: int, stop: int) -> None:
+        reals = map(new, (size, total, size, (total, size), (7, total), (3, size + 1), (size, size + 1)))
+        work = Work(new(roles, np.int64), *reals, new(size + 1, np.int64))  # type: ignore[call-arg]
+        cores, flags = new((roles + 1, size + 2), np.int64), new((4, roles), bool)
+        tree = Tree(new(roles, np.int8), cores, new(roles), new(roles), flags, new((3, size)))
+        kernel(start, stop, strata, problem, settings, result, np.empty((count, roles, size, size)), work, tree)
+
+    run_ranges(share, pairs, 200 * pairs * count * total * size**2)
+    return result

@@ -1,0 +1,1 @@
+"""Maps of structural dissimilarity between an edit and its witnesses."""

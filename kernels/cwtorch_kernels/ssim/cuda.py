@@ -1,0 +1,5 @@
+"""There is no Triton kernel: on a GPU, torch's own operations do the work."""
+
+from cwtorch_kernels.ssim.reference import dissimilarity
+
+__all__ = ["dissimilarity"]

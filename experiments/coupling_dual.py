@@ -78,7 +78,7 @@ def coverage(rng, repetitions):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repetitions", type=int, default=500, help="for coverage; widths take a tenth")
+    parser.add_argument("--repetitions", type=int, default=300, help="for coverage; widths take a tenth")
     repetitions = parser.parse_args().repetitions
     widths(np.random.default_rng(0), max(repetitions // 10, 1))
     coverage(np.random.default_rng(1), repetitions)

@@ -22,10 +22,10 @@ def sum_matrix(rows, cols, states):
     return scipy.sparse.csr_array((np.ones(len(edges)), (np.r_[rows, states + cols], edges)))
 
 
-def large(device, states, payoff, shuffled=False, width=5, pot=True, cvxpy=False):
+def large(device, states, payoff, shuffled=False, width=5, smooth=False, pot=True, cvxpy=False):
     """Both ends on a band of this width or, with `width=None`, on ten random cells a row.
 
-    The marginals are those of a random plan, so the program is feasible.
+    The marginals are those of a random plan, or of a `smooth` bell that drifts upward, so the program is feasible.
     """
     rng = np.random.default_rng(states)
     if width is None:
@@ -35,6 +35,8 @@ def large(device, states, payoff, shuffled=False, width=5, pot=True, cvxpy=False
     rows, cols = cells.rows, cells.cols
     plan = rng.random(len(rows))
     values = rng.random(len(rows)) if payoff == "random" else (cols > rows).astype(float)
+    if smooth:
+        plan = np.exp(-0.5 * ((rows / states - 0.5) / 0.2) ** 2) * (1 + (cols > rows) / 4)
     if shuffled:
         rows, cols = rng.permutation(states)[rows], rng.permutation(states)[cols]
         order = np.lexsort((cols, rows))
@@ -145,6 +147,8 @@ CASES = {
     for shuffled in (False, True)
 }
 CASES |= {
+    "bell-shaped K=10000 random": partial(large, states=10_000, payoff="random", smooth=True),
+    "bell-shaped K=10000 0/1": partial(large, states=10_000, payoff="0/1", smooth=True),
     "width 1 K=20000 random": partial(large, states=20_000, payoff="random", width=1),
     "width 50 K=3000 random": partial(large, states=3000, payoff="random", width=50),
     "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),

@@ -114,7 +114,7 @@ def certify(
         raise SolverError(
             f"the {('lower', 'upper')[end]} end of program {item} is not proved: its plan misplaces "
             f"{misplaced[item, end]:.3g} of the mass, with a duality gap of {gap[item, end]:.3g}. "
-            "Raise max_iterations if you set it, or try another solver."
+            "Raise max_iterations if you set it; else try another solver or, in a layer, more smoothing."
         )
     if program.exact:
         answer.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from cwtorch.bounds._certificate import certify_cut
+from cwtorch.bounds._certificate import certify_cut, tighten
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._network import max_flows, network
 from cwtorch.bounds._program import Answer, Program
@@ -82,4 +82,5 @@ class Transport:
         if log["warning"]:
             raise SolverError(f"POT failed: {log['warning']}")
         potentials = np.concatenate([(log["u"] - 1) * scale + offset, log["v"] * scale])
+        tighten(self.rows, self.cols + self.shape[0], cost, potentials, masses == 0)  # POT skips empty states
         return np.asarray(plan.tocsr()[self.rows, self.cols]).ravel(), potentials

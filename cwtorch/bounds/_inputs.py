@@ -78,7 +78,9 @@ def tensor(name: str, value: Any) -> Tensor:
     """`value` as a real tensor, with its dtype, device and graph if it has them."""
     if isinstance(value, Tensor) and not value.is_complex():
         return value
-    return torch.from_numpy(array(name, value).copy())
+    found = array(name, value)
+    # torch knows neither foreign byte orders nor long doubles.
+    return torch.from_numpy(found.astype(found.dtype.newbyteorder("=") if found.itemsize <= 8 else float))
 
 
 def device_of(*values: Any) -> torch.device:

@@ -10,16 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cwtorch.bounds._inputs import Flags, Floats, Ints
-from cwtorch_kernels.jit import F, kernel
+from cwtorch_kernels.jit import inlined, kernel
 
 Index = NDArray[np.uint32]  # unsigned, so that Numba does not test each subscript for a negative value
 
 _NOISE = 1 << 11  # units of mass, about 1e-15 of the total, that the inputs' own rounding leaves over
-
-
-def inlined(function: F) -> F:
-    """A kernel for other kernels to call. It may not allocate, and so counts no references to its arrays."""
-    return kernel(function, forceinline=True, _nrt=False)
 
 
 class Network(NamedTuple):
@@ -131,17 +126,17 @@ def _augment(net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via:
             if not (forward and left[other]):
                 continue
             amount, step = min(left[source], left[other]), other
-            while step != source and amount:
+            while step != source:
                 if net.is_row[step] == side:
                     amount = min(amount, flow[via[step]])
                 step = net.tail[via[step]] ^ net.head[via[step]] ^ step
             step = other
-            while step != source and amount:
+            while step != source:
                 flow[via[step]] += -amount if net.is_row[step] == side else amount
                 step = net.tail[via[step]] ^ net.head[via[step]] ^ step
             left[source] -= amount
             left[other] -= amount
-            if not (amount and left[source]):
+            if left[other] or not left[source]:  # done, or the path ran dry and needs a new search
                 return end
     return end
 

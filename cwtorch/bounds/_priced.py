@@ -29,9 +29,11 @@ def solve(program: Program, payoffs: Floats, feasible: Flags, solver: str, max_i
 
     prices = np.zeros((len(feasible), 2))
     cheap, potentials = plans(prices, feasible)[:2]
-    searching = binding = feasible[:, None] & (cheap @ outside > budgets + _NOISE)
+    binding = feasible[:, None] & (cheap @ outside > budgets + _NOISE)
     ceiling = prices + 2 * program.low.shape[1] * size + (size == 0)  # more than any cycle of cells can gain
     dear = plans(ceiling, binding.any(1)).flows
+    budgets = np.maximum(budgets, dear @ outside)  # which rounding can put just above a feasible budget
+    searching = binding = binding & (cheap @ outside > budgets + _NOISE)
     for _ in range(_STEPS):
         (cheap_cost, over), (dear_cost, under) = worth(cheap), worth(dear)
         spread = (over - under).clip(min=_NOISE)

@@ -21,8 +21,8 @@ MAX_VARIABLES = 250_000
 MAX_BUDGET_CELLS = 1_000_000
 """The most cells, K₀·K₁, of a program with a budget."""
 
-MAX_BATCH_CELLS = 200_000_000
-"""The most cells of all programs of a batch together: about 6 GB."""
+MAX_BATCH_CELLS = 100_000_000
+"""The most cells of all programs of a batch together: about 5 GB."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,11 @@ def refuse_large_program(
         )
 
 
+def refuse_large_batch(cells: int, remedy: str) -> None:
+    if cells > MAX_BATCH_CELLS:
+        raise InputError(f"the plans have {cells:,} cells, and the limit is {MAX_BATCH_CELLS:,}. {remedy}")
+
+
 def budget_masses(budget: Any) -> Floats:
     masses = _inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget).astype(float)
     _inputs.refuse_entries("budget", masses, ~((masses >= 0) & (masses <= 1)), "Pass a mass from 0 to 1.")
@@ -119,8 +124,7 @@ class Query:
             budget=budgets.shape,
             given=() if self.given is None else self.given.shape[:-1],
         )
-        if (cells := math.prod(self.batch) * max(len(self.support), k0 + k1)) > MAX_BATCH_CELLS:
-            raise InputError(f"the batch has {cells:,} cells, and the limit is {MAX_BATCH_CELLS:,}. Split it.")
+        refuse_large_batch(math.prod(self.batch) * max(len(self.support), k0 + k1), "Split the batch.")
         self.budgets: Floats = np.broadcast_to(budgets, self.batch).flatten()
         self.payoff = _inputs.flat(values, self.batch if values.ndim > 1 else ())
         self.counted = None
@@ -151,11 +155,13 @@ class Query:
 
     def side_by_side(self, first: Tensor | Floats, second: Tensor | Floats) -> Tensor:
         """(B,N) one value for each row and then each column."""
-        return torch.cat([_inputs.flat(torch.as_tensor(part), self.batch) for part in (first, second)], dim=1)
+        return torch.cat(
+            [_inputs.flat(torch.as_tensor(part, device="cpu"), self.batch) for part in (first, second)], dim=1
+        )
 
     def shaped(self, values: Any) -> Tensor:
         """(B,...) in the batch shape and on the device of the inputs."""
-        return torch.as_tensor(values).reshape((*self.batch, *values.shape[1:])).to(self.device)
+        return torch.as_tensor(values.reshape((*self.batch, *values.shape[1:])), device=self.device)
 
     def assumptions(self) -> tuple[Relation, Tensor, Tensor | None, str | None]:
         """The fields of `Assumptions`."""

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cwtorch.bounds._inputs import Flags, Floats, Ints
-from cwtorch.bounds._network import Index, Network, inlined
-from cwtorch_kernels.jit import kernel
+from cwtorch.bounds._network import Index, Network
+from cwtorch_kernels.jit import inlined, kernel
 
 Node = int | np.uint32
 
@@ -41,10 +41,11 @@ def _link(tree: _Forest, first: Node, second: Node) -> None:
 
 
 @inlined
-def _rehang(tree: _Forest, node: Node, top: Node, anchor: Node, arc: int, flow: int, up: bool, shift: int) -> None:
-    """Cut off the subtree of `top`, make `node` its root, and hang it from `anchor` by `arc`."""
+def _rehang(tree: _Forest, node: Node, top: Node, anchor: Node, arc: int, flow: int, up: bool, shift: int) -> int:
+    """Cut off the subtree of `top`, make `node` its root, and hang it from `anchor` by `arc`. Returns its size."""
     root = np.uint32(len(tree.parent) - 1)
     stem, parent = np.uint32(node), np.uint32(anchor)
+    size = 0
     gap, last, resume, moved = tree.before[top], root, root, root
     while True:
         depth = tree.depth[stem]
@@ -53,6 +54,7 @@ def _rehang(tree: _Forest, node: Node, top: Node, anchor: Node, arc: int, flow: 
             _link(tree, last, stem)
         walker = stem
         while True:
+            size += 1
             tree.depth[walker] += deeper
             tree.potential[walker] += shift
             last, walker = walker, tree.after[walker]
@@ -73,11 +75,15 @@ def _rehang(tree: _Forest, node: Node, top: Node, anchor: Node, arc: int, flow: 
     _link(tree, gap, resume)
     _link(tree, last, tree.after[anchor])
     _link(tree, anchor, node)
+    return size
 
 
 @inlined
-def _pivot(tree: _Forest, arc: int, tail: int, head: int, reduced: int, flow: int, more: bool) -> None:
-    """Send `more` (or less) along `arc`, which carries `flow`, until an arc of its cycle is empty."""
+def _pivot(tree: _Forest, arc: int, tail: int, head: int, reduced: int, flow: int, more: bool) -> int:
+    """Send `more` (or less) along `arc`, which carries `flow`, until an arc of its cycle is empty.
+
+    Returns the number of nodes that moved.
+    """
     source, target = (np.uint32(tail), np.uint32(head)) if more else (np.uint32(head), np.uint32(tail))
     # Of the arcs that empty first, the last from the apex in the direction of travel must leave.
     down, rise = source, target
@@ -99,30 +105,51 @@ def _pivot(tree: _Forest, arc: int, tail: int, head: int, reduced: int, flow: in
                 tree.flow[node] += change if tree.up[node] else -change
                 node = tree.parent[node]
     node, top, anchor = (target, rise_top, source) if rise_room <= down_room else (source, down_top, target)
-    if top != root:
-        flow += amount if more else -amount
-        _rehang(tree, node, top, anchor, arc, flow, node == tail, reduced if node == tail else -reduced)
+    if top == root:  # the arc itself ran empty
+        return 0
+    flow += amount if more else -amount
+    return _rehang(tree, node, top, anchor, arc, flow, node == tail, reduced if node == tail else -reduced)
+
+
+@inlined
+def _steepest(
+    net: Network, tree: _Forest, cost: Ints, low: int, begin: int, end: int, best: int, entering: int
+) -> tuple[int, int]:
+    """The least reduced cost below `best`, and its arc, among these arcs between nodes from `low` on."""
+    for k in range(begin, end):
+        arc = np.uint32(k)
+        reduced = cost[arc] - tree.potential[net.tail[arc]] + tree.potential[net.head[arc]]
+        if reduced < best and min(net.tail[arc], net.head[arc]) >= low:
+            best, entering = reduced, k
+    return best, entering
 
 
 @inlined
 def _descend(net: Network, tree: _Forest, cost: Ints, low: int, begin: int, end: int, pivots: int) -> int:
-    """Pivot until no arc from `begin` to `end` between nodes from `low` on improves. Returns pivots left."""
+    """Pivot until no arc from `begin` to `end` between nodes from `low` on improves. Returns pivots left.
+
+    Blocks of arcs are searched in a scattered order, and for as long as a pivot has lately taken.
+    """
     block = max(16, int(math.sqrt(end - begin)))
-    at, clean = begin, 0
-    while clean < end - begin and pivots >= 0:
-        stop = min(at + block, end)
-        best, entering = 0, 0
-        for k in range(at, stop):
-            arc = np.uint32(k)
-            reduced = cost[arc] - tree.potential[net.tail[arc]] + tree.potential[net.head[arc]]
-            if reduced < best and min(net.tail[arc], net.head[arc]) >= low:
-                best, entering = reduced, k
-        if best:
-            _pivot(tree, entering, net.tail[entering], net.head[entering], best, 0, True)
-            clean, pivots = 0, pivots - 1
-        else:
-            clean += stop - at
-        at = stop if stop < end else begin
+    blocks = (end - begin + block - 1) // block
+    stride = max(1, int(0.382 * blocks))
+    while math.gcd(stride, blocks) > 1:
+        stride += 1
+    at = effort = 0
+    while pivots > 0:
+        best = arc = seen = 0
+        while seen < blocks and not (best and seen * block >= effort):
+            first = begin + at * block
+            best, arc = _steepest(net, tree, cost, low, first, min(first + block, end), best, arc)
+            at, seen = (at + stride) % blocks, seen + 1
+        if not best:
+            break
+        scarce = (seen - 4) * block > effort
+        while best and pivots > 0:
+            moved = _pivot(tree, arc, net.tail[arc], net.head[arc], best, 0, True)
+            effort, pivots, best = effort + (moved - effort) // 8, pivots - 1, 0
+            if scarce:  # the next improvement is then most likely beside this one
+                best, arc = _steepest(net, tree, cost, low, max(begin, arc - block), min(end, arc + block), 0, 0)
     return pivots
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._flow import ROUNDING
 from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._query import Assumptions, Constraint, Query, budget_masses
+from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.calibration import Budget, clopper_pearson
 from cwtorch.bounds.errors import SolverError
@@ -183,7 +183,7 @@ def _payoff_range(query: Query, payoff: Any) -> Floats:
     Of a very large table only the support and the first and last columns are read.
     """
     (k0, k1), support = query.shape, query.support
-    if k0 * k1 <= _SCANNED_CELLS:
+    if k0 * k1 <= min(_SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff)):
         rows, cols = np.divmod(np.arange(k0 * k1), k1)
     else:
         rows = np.concatenate([support.rows, np.tile(np.arange(k0), 2)])

@@ -63,7 +63,7 @@ def require_feasible(solver: Solver, feasible: Flags) -> None:
         message = (
             f"no coupling of the marginals fits the relation ({query.relation.origin}): the factual states "
             f"{{{shown}}} hold {mass:.10g} more mass than the states they may reach, and the budget is "
-            f"{query.budgets[index]:g}. Widen the relation, or allow a budget of at least that deficiency."
+            f"{query.budgets[index]:.10g}. Widen the relation, or allow a budget of at least that deficiency."
         )
     if query.batch:
         message = f"{(~feasible).sum()} of {len(feasible)} programs are infeasible. In {list(item)}, {message}"

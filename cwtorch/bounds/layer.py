@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import certify
 from cwtorch.bounds._program import Answer
-from cwtorch.bounds._query import Query, budget_masses, refuse_large_program, with_marginals
+from cwtorch.bounds._query import Query, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.hall import require_feasible
 from cwtorch.bounds.relation import Relation
@@ -97,16 +97,16 @@ class CouplingLayer(nn.Module):
         """
         query, masses, rounding = with_marginals(mu0, mu1, payoff, self.relation, self.budget)
         known = masses.detach().numpy()
+        refuse_large_batch(len(known) * math.prod(query.shape), "Use a smaller batch, or fewer states.")
         solver = Solver(query, known, known, rounding)
         if self.on_infeasible == "raise":
             require_feasible(solver, solver.feasible)
-        plans = torch.full((len(known), math.prod(query.shape)), math.nan, dtype=torch.float64)
+        plans = masses.new_full((len(known), math.prod(query.shape)), math.nan)
         if solver.feasible.any():
-            flows = self._solve(solver, masses)
+            items = torch.from_numpy(np.flatnonzero(solver.feasible))
             cells = torch.from_numpy(query.support.rows * query.shape[1] + query.support.cols)
-            plans[torch.from_numpy(solver.feasible)] = plans.new_zeros(len(flows), plans.shape[1]).index_add(
-                1, cells, flows
-            )
+            plans[items] = 0
+            plans[items[:, None], cells] = self._solve(solver, masses)
         dtypes = [x.dtype for x in (mu0, mu1, payoff) if isinstance(x, Tensor) and x.is_floating_point()]
         return query.shaped(plans.unflatten(1, query.shape)).to(reduce(torch.promote_types, dtypes or [torch.float64]))
 
@@ -114,6 +114,13 @@ class CouplingLayer(nn.Module):
         """(F,E) proved plans for the feasible items."""
         query, kept, program = solver.query, solver.feasible, solver.solvable()
         cost = (query.payoff * (-1 if self.maximize else 1) / self.smoothing).expand(len(kept), -1)
+        if not query.budgeted:
+            # Neither step moves the optimum, and the cone solver then sees costs of one size: potentials add a
+            # constant, and a cell whose reduced cost exceeds the longest cycle's length stays empty.
+            rows, cols = query.support.rows, query.support.cols + query.shape[0]
+            potentials = solver(cost.detach().numpy()[:, None])[1].potentials[:, 0]
+            reduced = cost - torch.from_numpy(potentials[:, rows] + potentials[:, cols])
+            cost = reduced.clamp(max=sum(query.shape))
         inputs = [masses + (torch.from_numpy(program.low) - masses).detach(), cost]
         inputs += [torch.from_numpy(program.limits)] if query.budgeted else []
         flows, duals, *prices = self._program(*(values[torch.from_numpy(kept)] for values in inputs))

@@ -87,8 +87,12 @@ class Relation:
         shape = _shape(states)
         rows, cols = pairs(rows, cols, shape, ("rows", "cols"))
         _refuse_beyond_limit(len(rows))
-        cells = np.sort(rows * shape[1] + cols)
-        rows, cols = np.divmod(cells[np.diff(cells, prepend=-1) > 0], shape[1])
+        cells = rows * shape[1] + cols
+        if (cells[1:] > cells[:-1]).all():
+            rows, cols = rows.copy(), cols.copy()
+        else:
+            cells.sort()
+            rows, cols = np.divmod(cells[np.diff(cells, prepend=-1) > 0], shape[1])
         return cls(rows, cols, shape, origin, None if origin.startswith(cls.PANEL) else 0.0)
 
     @classmethod

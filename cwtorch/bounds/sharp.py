@@ -12,11 +12,10 @@ from torch import Tensor
 
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import TOLERANCE
-from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, with_marginals
+from cwtorch.bounds._query import Assumptions, Constraint, Query, refuse_large_batch, with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.hall import require_feasible
 from cwtorch.bounds.relation import Relation
-from cwtorch.errors import InputError
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ class SharpBounds(Assumptions):
         flows: for each end, (...,E) the attaining coupling on the cells of `support`.
         potentials: for each end, (f, g) with f(y) + g(y′) ≤ h(y, y′) on the relation (≥ for the upper end).
             The end equals f·μ₀ + g·μ₁, less (for the upper end, plus) `budget_prices` times the budget.
-            With constraints, their own terms are missing from both statements.
+            Under `given` = B, h is h·1[y ∈ B] / μ₀(B). With constraints, their own terms are missing.
         budget_prices: for each end, (...) how fast it moves outward as the budget grows from a value above 0.
     """
 
@@ -58,8 +57,7 @@ class SharpBounds(Assumptions):
     def plans(self) -> Ends[Tensor]:
         """For each end, (...,K₀,K₁) the attaining coupling. It has no gradient: see `CouplingLayer`."""
         shape = (2, *self.lower.shape, *self.support.shape)
-        if math.prod(shape) > 2 * MAX_BATCH_CELLS:
-            raise InputError(f"dense plans would have {math.prod(shape):,} cells. Read `flows` and `support`.")
+        refuse_large_batch(math.prod(shape[1:]), "Read `flows` and `support`, which are sparse.")
         plans = self.lower.new_zeros(shape)
         plans[..., torch.tensor(self.support.rows), torch.tensor(self.support.cols)] = torch.stack(self.flows)
         plans[:, ~self.feasible] = math.nan
@@ -126,7 +124,7 @@ def sharp_bounds(
     if on_infeasible == "raise":
         require_feasible(solve, solve.feasible)
 
-    share = torch.ones(len(known), 1, dtype=torch.float64)
+    share = masses.new_ones(len(known), 1)
     if query.given is not None:
         share = (masses[:, :k0] * _inputs.flat(query.given, query.batch)).sum(1, keepdim=True)
         mass = share.detach().numpy()[:, 0]

@@ -104,7 +104,7 @@ def test_dual_covers(mu0, mu1, relation, budget, units):
     assert (found.upper - found.lower).mean() < truth.upper - truth.lower + 4 / units**0.5
 
 
-@pytest.mark.parametrize("law", [(0.5, 0.3, 0.2), (0.03, 0.07, 0.9)])
+@pytest.mark.parametrize("law", [(0.5, 0.3, 0.2), (0.1, 0.8, 0.1)])
 def test_the_bet_behind_dual_is_fair(law):
     """Summed over every possible sample, the bound is wrong with probability at most δ, yet not never."""
     query = Query({"counts0": (3,), "counts1": (1,)}, "harm", None, 0, torch.device("cpu"))

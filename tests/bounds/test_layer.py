@@ -36,6 +36,12 @@ def test_hard_programs_stay_near_the_sharp_end_with_finite_gradients(seed, size)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(plan.square().sum(), inputs))
 
 
+def test_a_huge_cost_acts_like_a_forbidden_cell():
+    payoff, step = torch.rand(3, 3, dtype=torch.float64), Relation.band(3, 1)
+    plan = cw.CouplingLayer(Relation.full(3), 1.0)(MU0, MU1, payoff.where(step.mask, 1e12))
+    torch.testing.assert_close(plan, cw.CouplingLayer(step, 1.0)(MU0, MU1, payoff))
+
+
 @pytest.mark.parametrize(("smoothing", "budget"), [(1e-2, 0), (1.0, 0), (1.0, 0.02)])
 def test_gradcheck(smoothing, budget):
     layer = cw.CouplingLayer(Relation.band(3, 1), smoothing, budget=budget)
@@ -56,7 +62,10 @@ def test_infeasible_items_raise_or_are_flagged(device):
 
 def test_is_built_once_and_survives_what_modules_undergo():
     layer = cw.CouplingLayer(Relation.band(3, 1))
-    plan, program = layer(MU0, MU1, "harm"), layer._program
+    with torch.inference_mode():
+        plan, program = layer(MU0, MU1, "harm"), layer._program
+    payoff = torch.zeros(3, 3, requires_grad=True)
+    assert torch.autograd.grad(layer(MU0, MU1, payoff)[1, 1], payoff)[0][1, 1] < 0
     torch.testing.assert_close(layer.half()([MU0] * 3, MU1, "harm")[2], plan)
     assert layer._program is program and not layer.state_dict()
     torch.testing.assert_close(copy.deepcopy(layer)(MU0, MU1, "harm"), plan)

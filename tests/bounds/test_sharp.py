@@ -206,6 +206,20 @@ def test_rounding_of_a_dtype_is_accepted(dtype):
     assert ends(cw.sharp_bounds(mu0, mu1, "harm", relation)) == pytest.approx([0.35] * 2, abs=torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("short", [0, 1e-15, 1e-13, 9e-13])
+def test_a_budget_within_rounding_of_the_deficiency(short):
+    mu1, payoff = np.add(MU0, [-short, short, 0]), torch.randn(3, 3, dtype=torch.float64)
+    bounds = cw.sharp_bounds(MU0, mu1, payoff, Relation.band(3, 0), [0, 0.1])
+    assert ends(bounds)[0] == pytest.approx([payoff.diag().numpy() @ MU0] * 2, abs=1e-10)
+
+
+@pytest.mark.parametrize("solver", ["simplex", "pot", "highs"])
+def test_a_state_with_almost_no_mass(solver):
+    payoff = [[1, 2, 3], [2, 0, 1], [-9, 9, -9]]
+    bounds = cw.sharp_bounds([0.5, 0.5, 1e-30], MU1, payoff, solver=solver)
+    assert ends(bounds) == pytest.approx(oracle.sharp([0.5, 0.5, 0], MU1, np.array(payoff), np.ones((3, 3))))
+
+
 def test_budget_curve(tmp_path):
     curve = budget_curve(MU0, MU1, "improvement", Relation.band(3, 0))
     assert curve.budgets[0].item() == curve.deficiency == pytest.approx(0.35)

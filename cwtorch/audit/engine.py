@@ -57,9 +57,11 @@ def _convex_evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> 
 
 
 def _convex_verdict(
-    auditor: "Auditor", batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool
+    auditor: "Auditor", batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, lenient: bool
 ) -> tuple[Verdict, Tensor]:
     audit = convex_audit(auditor, batch, units, comparison_of(auditor, batch))
+    if lenient:
+        audit.stray = torch.zeros_like(audit.stray)
     fit = audit.programs.fit(threshold, REPAIR_SOLVES if diagnostics else 0)
     return audit.verdict(fit, threshold, diagnostics), audit.stray
 
@@ -73,20 +75,28 @@ def evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence
 
 
 def judge(
-    auditor: "Auditor", batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, sync: bool
+    auditor: "Auditor",
+    batch: Batch,
+    threshold: float,
+    units: Tensor | None,
+    diagnostics: bool,
+    sync: bool,
+    lenient: bool = False,
 ) -> Verdict:
+    """With `lenient`, a pair that is far out of range is graded like any other, as a training loss needs."""
     verdicts, strays, exceptions, pixels = [], [], auditor.exceptions, is_pixel_loss(auditor.loss)
     for part in batch.parts(renders=not pixels):
         if part.atlas.convex:  # its programs are solved on the host, which a compiler cannot follow
             solve = torch.compiler.disable(_convex_verdict) if torch.compiler.is_compiling() else _convex_verdict
-            verdict, stray = solve(auditor, part, threshold, units, diagnostics)
+            verdict, stray = solve(auditor, part, threshold, units, diagnostics, lenient)
         else:
             comparison, allowed = comparison_of(auditor, part), part.allowed
             if pixels and search.pays(comparison, exceptions):
                 found = search.search(comparison, units, allowed, threshold, exceptions, diagnostics)
             else:
                 found = finite_evidence(part, units, comparison)
-            verdict, stray = decide(found, allowed, threshold, exceptions, diagnostics), found.stray
+            found, stray = found._replace(stray=None) if lenient else found, found.stray
+            verdict = decide(found, allowed, threshold, exceptions, diagnostics)
         verdicts.append(verdict)
         strays.append(stray)
     if images.may_sync(sync, batch.edited):
@@ -95,7 +105,7 @@ def judge(
 
 
 def refuse_strays(auditor: "Auditor", batch: Batch, stray: Tensor) -> None:
-    if stray.any():
+    if bool(stray if stray.shape[0] == 1 else stray.any()):  # a reduction costs a tenth of one small pair's audit
         name = "source" if batch.source.dim() == 4 else "witnesses"
         raise images.range_error(stray, {name: batch.source, "edited": batch.edited}, auditor.value_range)
 

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from cwtorch.scoring import Pairs
 
 PAIRS = "A folder of sources; a CSV, JSONL or Parquet manifest; or PIE-Bench's mapping_file.json."
-ATLASES = "identity, shifts:RADIUS, rotations:DEGREES,... or stored"
+ATLASES = (
+    "identity, shifts:RADIUS, rotations:DEGREES,..., stored, mixtures, gain-bias, or gain-bias+ one of the first four"
+)
 
 
 def _reading(text: str, metavar: str | None = None) -> Any:
@@ -35,10 +37,11 @@ Resize = Annotated[bool, _reading("Resize a pair's other files to the size of it
 ValueRange = Annotated[tuple[float, float] | None, _reading("Black and white in 16-bit files.", "LOW HIGH")]
 AtlasSpec = Annotated[str | None, _design(f"The witnesses: {ATLASES}.", "identity")]
 Grid = Annotated[str | None, _design("The protected regions, as ROWSxCOLUMNS.", "4x4")]
-Loss = Annotated[str | None, _design("rmse, mae or max.", "rmse")]
+Loss = Annotated[str | None, _design("rmse, mae, max, or dssim (structural dissimilarity).", "rmse")]
 Exceptions = Annotated[int | None, _design("Regions that may fail.", "0")]
 FreeMargin = Annotated[int | None, _design("Pixels by which masks are grown.", "0")]
 Border = Annotated[str | None, _design("What warps bring in from outside: ignore, or fill with black.", "ignore")]
+IgnoreSaturated = Annotated[bool, _design("With gain-bias or mixtures: leave out clipped highlights.", "no")]
 Device = Annotated[str | None, Option(help="cpu or cuda.", show_default="a GPU if there is one")]
 Workers = Annotated[int | None, Option(help="Processes that decode.", show_default="one per core")]
 Worst = Annotated[int, Option(min=0, max=100, help="Pairs that the report shows.")]
@@ -71,9 +74,16 @@ def check_target(option: str, target: Path | None, *inputs: Path | None, made: P
         raise InputError(f"{option} was {target}, but there is no folder {target.parent}. Create it first.")
 
 
-def _atlas(spec: str, border: Any, pairs: "Pairs") -> "Atlas":
+def _atlas(spec: str, border: Any, ignore_saturated: bool, pairs: "Pairs") -> "Atlas":
     from cwtorch import atlas
 
+    if match := re.fullmatch(r"gain-bias(?:\+(.+))?", spec):
+        base = _atlas(match[1], border, False, pairs) if match[1] else None
+        return atlas.gain_bias(base, ignore_saturated=ignore_saturated)
+    if spec == "mixtures":  # without witness columns, the run says that they are needed
+        return atlas.mixtures(len(pairs.witness_names) or 2, ignore_saturated=ignore_saturated)
+    if ignore_saturated:
+        raise InputError(f"--ignore-saturated goes with gain-bias or mixtures, and --atlas was {spec!r}. Leave it out.")
     kind, _, argument = spec.partition(":")
     try:
         values = [float(value) for value in argument.split(",")] if argument else []
@@ -90,7 +100,9 @@ def _atlas(spec: str, border: Any, pairs: "Pairs") -> "Atlas":
     raise InputError(f"--atlas was {spec!r}. Pass {ATLASES}; for example shifts:2 or rotations:-10,0,10.")
 
 
-def designed(pairs: "Pairs", atlas: str | None, grid: str | None, border: str | None, **settings: Any) -> "Auditor":
+def designed(
+    pairs: "Pairs", atlas: str | None, grid: str | None, border: str | None, ignore_saturated: bool, **settings: Any
+) -> "Auditor":
     """The auditor that the options describe. A setting that is None keeps its default."""
     import cwtorch.audit as audit
 
@@ -98,4 +110,4 @@ def designed(pairs: "Pairs", atlas: str | None, grid: str | None, border: str | 
         raise InputError(f"--grid was {grid!r}. Pass rows and columns, such as 4x4.")
     given = {name: value for name, value in {**settings, "value_range": pairs.value_range}.items() if value is not None}
     roles = audit.grid(int(cells[1]), int(cells[2] or cells[1]))
-    return audit.Auditor(_atlas(atlas or "identity", border or "ignore", pairs), roles, **given)
+    return audit.Auditor(_atlas(atlas or "identity", border or "ignore", ignore_saturated, pairs), roles, **given)

@@ -30,6 +30,7 @@ def audit(
     exceptions: shared.Exceptions = None,
     free_margin: shared.FreeMargin = None,
     border: shared.Border = None,
+    ignore_saturated: shared.IgnoreSaturated = False,
     masks: shared.Masks = None,
     mask_marks: shared.MaskMarks = None,
     labels: shared.Labels = None,
@@ -39,7 +40,7 @@ def audit(
 ) -> None:
     """Audit edited images against their sources, and write the results and a report."""
     settings = {"threshold": threshold, "loss": loss, "exceptions": exceptions, "free_margin": free_margin}
-    design = {"atlas": atlas, "grid": grid, "border": border, **settings}
+    design = {"atlas": atlas, "grid": grid, "border": border, "ignore_saturated": ignore_saturated or None, **settings}
     if auditor is None and threshold is None:
         raise InputError("there is no threshold. Pass --auditor FILE from `cwtorch calibrate`, or --threshold 0.02.")
     if auditor is not None and (clash := [name for name, value in design.items() if value is not None]):
@@ -55,7 +56,11 @@ def audit(
     files = shared.opened(
         pairs, edits, column, masks=masks, labels=labels, mask_marks=mask_marks, resize=resize, value_range=value_range
     )
-    judge = shared.designed(files, atlas, grid, border, **settings) if auditor is None else Auditor.load(auditor)
+    judge = (
+        shared.designed(files, atlas, grid, border, ignore_saturated, **settings)
+        if auditor is None
+        else Auditor.load(auditor)
+    )
     summary = scoring.score(files, judge, out, device=device, workers=workers, restart=restart)
     if Team().rank:  # torchrun would end the first process too, if another failed
         return

@@ -23,6 +23,7 @@ def calibrate(
     exceptions: shared.Exceptions = None,
     free_margin: shared.FreeMargin = None,
     border: shared.Border = None,
+    ignore_saturated: shared.IgnoreSaturated = False,
     masks: shared.Masks = None,
     mask_marks: shared.MaskMarks = None,
     labels: shared.Labels = None,
@@ -36,7 +37,9 @@ def calibrate(
 
     reading = {"masks": masks, "labels": labels, "mask_marks": mask_marks, "resize": resize}
     files = shared.opened(coherent, edits, column, value_range=value_range, **reading)
-    auditor = shared.designed(files, atlas, grid, border, loss=loss, exceptions=exceptions, free_margin=free_margin)
+    auditor = shared.designed(
+        files, atlas, grid, border, ignore_saturated, loss=loss, exceptions=exceptions, free_margin=free_margin
+    )
     scoring.calibrate(files, auditor, coverage, device=device, workers=workers).save(out)
     for action, threshold in (auditor.action_thresholds or {None: auditor.threshold}).items():
         typer.echo(f"Threshold{'' if action is None else f' of {action!r}'}: {threshold:.6g}")

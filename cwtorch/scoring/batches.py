@@ -17,6 +17,7 @@ BATCH_BYTES = 24 << 20
 HELD_BYTES = 64 << 20
 """Bounds on one batch, and on all that wait to fill up. A single larger pair still goes through."""
 _WHOLE = grid(1)
+_CONVEX = ("parameters", "lower", "upper", "repair_lower")
 
 
 class Batch(NamedTuple):
@@ -108,7 +109,7 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True) -> list[Row]
     for row, values in zip(batch.rows, zip(*columns.values(), strict=True), strict=True):
         row.update(zip(columns, values, strict=True))
         if not row["valid"]:  # these would depend on the other pairs of the batch, or mean nothing
-            row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", "parameters")))
+            row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
             row.update(certificate=[], blocked=[])
     return batch.rows
 
@@ -117,7 +118,7 @@ def _columns(auditor: Auditor, batch: Batch, diagnostics: bool) -> dict[str, lis
     source, edited, options = batch.call(auditor)
     verdict = auditor(source, edited, diagnostics, **options)
     names = ("accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid")
-    fields = {name: getattr(verdict, name, None) for name in (*names, "parameters")}
+    fields = {name: getattr(verdict, name, None) for name in (*names, *_CONVEX)}
     columns = {name: values.tolist() for name, values in fields.items() if values is not None}
     if diagnostics:
         witnesses = auditor.atlas.suited_to(source).names

@@ -7,7 +7,8 @@ import stat
 import numpy as np
 import torch
 from torch import Tensor
-from torchcodec.decoders import ImageMetadata, decode_image, get_image_metadata
+from torchcodec import decoders
+from torchcodec.decoders import ImageMetadata
 
 from cwtorch.errors import InputError
 
@@ -17,21 +18,28 @@ MARKS = ("white", "black", "alpha")
 _LOSSLESS = ("png", "gif")
 
 
-def read_file(path: str) -> bytes:
-    found = os.stat(path)
-    if not stat.S_ISREG(found.st_mode):
-        raise InputError("it is not a regular file.")
-    if found.st_size > MAX_FILE_BYTES:
-        raise InputError(f"it has {found.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}.")
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+def read_file(path: str) -> bytearray:
+    # Without O_NONBLOCK, opening a named pipe would wait for ever.
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+    try:
+        found = os.fstat(descriptor)
+        if not stat.S_ISREG(found.st_mode):
+            raise InputError("it is not a regular file.")
+        if found.st_size > MAX_FILE_BYTES:
+            raise InputError(f"it has {found.st_size:,} bytes, and the limit is {MAX_FILE_BYTES:,}.")
+        data = bytearray()
+        while len(data) < found.st_size and (more := os.read(descriptor, found.st_size - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
 
 
-def _header(data: bytes) -> ImageMetadata:
+def _header(data: bytearray) -> ImageMetadata:
     """What the file says of itself. Limits are checked here, before any pixel is allocated."""
     if not data:
         raise InputError("it is empty.")
-    header = get_image_metadata(data)
+    header = decoders.get_image_metadata(data)
     if header.width * header.height > MAX_PIXELS:
         raise InputError(f"it is {header.width}×{header.height}, and the limit is {MAX_PIXELS:,} pixels. Shrink it.")
     if header.num_frames != 1:
@@ -39,16 +47,17 @@ def _header(data: bytes) -> ImageMetadata:
     return header
 
 
-def _pixels(data: bytes, header: ImageMetadata) -> tuple[Tensor, Tensor | None]:
+def _pixels(data: bytearray, header: ImageMetadata) -> tuple[Tensor, Tensor | None]:
     """Upright grey or RGB (C,H,W), and alpha (H,W) if there is one."""
     # The fourth channel of a JPEG is black ink, not alpha.
     cmyk = header.format == "jpeg" and header.num_channels == 4
-    encoded = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    pixels = decode_image(encoded, mode="RGB" if cmyk else "UNCHANGED", output_dtype="auto")
+    encoded = torch.frombuffer(data, dtype=torch.uint8)
+    decode = getattr(decoders, f"decode_{header.format}")  # `decode_image` would work out the format again
+    pixels = decode(encoded, mode="RGB" if cmyk else "UNCHANGED", output_dtype="auto")
     return (pixels[:-1], pixels[-1]) if pixels.shape[0] in (2, 4) else (pixels, None)
 
 
-def image(data: bytes) -> Tensor:
+def image(data: bytearray) -> Tensor:
     """Grey or RGB (C,H,W), uint8 or uint16.
 
     Transparency is shown over mid-grey: colours that nobody can see then cost nothing, while an edit that
@@ -61,7 +70,7 @@ def image(data: bytes) -> Tensor:
     return torch.tensor((full + 1) / 2).lerp(colour.float(), alpha.float() / full).round().to(colour.dtype)
 
 
-def mask(data: bytes, marks: str) -> Tensor:
+def mask(data: bytearray, marks: str) -> Tensor:
     """Flags (H,W) on the edited area, which has the colour `marks`.
 
     A feathered edge is part of the area, since the edit reaches into it. Lossy formats ring at edges, so they
@@ -82,7 +91,7 @@ def mask(data: bytes, marks: str) -> Tensor:
     return torch.from_numpy(values < (1 if values.max() == 1 else full))  # arrays of flags are saved as 0 and 1
 
 
-def labels(data: bytes) -> Tensor:
+def labels(data: bytearray) -> Tensor:
     """Role numbers (H,W): grey values, or palette indices, which only Pillow leaves as they are."""
     from PIL import Image, ImageOps
 

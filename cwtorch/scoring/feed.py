@@ -80,7 +80,7 @@ class Feed:
             raise InputError(f"this atlas needs witness images. Name them in manifest columns {WITNESS}NAME.")
         if self._stored and set(atlas.names) == set(have):
             self._order = [have.index(name) for name in atlas.names]
-        elif self._stored and atlas.kind == "stored" and not all(map(str.isdecimal, atlas.names)):
+        elif self._stored and atlas.kind != "mixtures" and not all(map(str.isdecimal, atlas.names)):
             raise InputError(
                 f"the auditor's witnesses are {list(atlas.names)}, and the manifest has {list(have)}. "
                 f"Give it one column {WITNESS}NAME for each."

@@ -118,7 +118,7 @@ class Pairs(Dataset[dict[str, Any]]):
             try:
                 cell = self._cell(name, index)
                 if isinstance(cell, str) and name in self._listing.roots:
-                    found = os.stat(os.path.join(self._listing.roots[name], cell))
+                    found = os.stat(self._path(name, cell))
                     cell = b"%d %d" % (found.st_size, found.st_mtime_ns)
             except (OSError, ValueError):
                 cell = None
@@ -132,15 +132,16 @@ class Pairs(Dataset[dict[str, Any]]):
         path: str | None = self._listing.cells[name][index].as_py()
         return path
 
+    def _path(self, name: str, cell: str) -> str:
+        return cell if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}{cell}"
+
     def _decode(self, name: str, cell: bytes | str | None) -> Tensor:
         if name == "mask" and self._listing.runs:
             return _from_runs(str(cell))
         if not cell:
             raise InputError(f"this pair has no {name} file.")
         try:
-            data = (
-                cell if isinstance(cell, bytes) else decoding.read_file(os.path.join(self._listing.roots[name], cell))
-            )
+            data = bytearray(cell) if isinstance(cell, bytes) else decoding.read_file(self._path(name, cell))
             if name == "mask":
                 return decoding.mask(data, str(self.mask_marks))
             return decoding.labels(data) if name == "labels" else decoding.image(data)
@@ -151,12 +152,23 @@ class Pairs(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        cells = {name: self._cell(name, index) for name in self._files}
-        files = {
-            name: self._decode(name, cell)
-            for name, cell in cells.items()
-            if cell is not None or name not in ("mask", "labels")
-        }
+        files = {}
+        for name in self._files:
+            if (cell := self._cell(name, index)) is not None or name not in ("mask", "labels"):
+                files[name] = self._decode(name, cell)
+        shape = files["edited"].shape
+        if any(pixels.shape != shape and pixels.shape != shape[1:] for pixels in files.values()):
+            self._align(files)
+        if "mask" in files:
+            files["free"] = files.pop("mask")
+        if witnesses := [files.pop(WITNESS + name) for name in self.witness_names]:
+            if len({each.dtype for each in witnesses}) > 1:
+                raise InputError("its witnesses mix 8-bit and 16-bit files. Save them alike.")
+            files["witnesses"] = torch.stack(witnesses)
+        return {**self.tags(index), **files}
+
+    def _align(self, files: dict[str, Tensor]) -> None:
+        """Bring a pair's files to the edit's size, and to RGB if any has colour."""
         height, width = files["edited"].shape[1:]
         colour = any(pixels.dim() == 3 and pixels.shape[0] == 3 for pixels in files.values())
         for name, pixels in files.items():
@@ -169,13 +181,6 @@ class Pairs(Dataset[dict[str, Any]]):
                 files[name] = pixels = decoding.resized(pixels, (height, width))
             if colour and pixels.dim() == 3 and pixels.shape[0] == 1:
                 files[name] = pixels.expand(3, -1, -1)
-        if "mask" in files:
-            files["free"] = files.pop("mask")
-        if witnesses := [files.pop(WITNESS + name) for name in self.witness_names]:
-            if len({each.dtype for each in witnesses}) > 1:
-                raise InputError("its witnesses mix 8-bit and 16-bit files. Save them alike.")
-            files["witnesses"] = torch.stack(witnesses)
-        return {**self.tags(index), **files}
 
 
 def _list(paths: dict[str, Path], columns: Mapping[str, str] | None) -> listing.Listing:

@@ -117,7 +117,7 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         grid=None if grid is None else list(grid),
         role_names=None if labelled or grid else list(auditor.roles.names),
         pairs=where,
-        probe=_probe(feed, device) if auditor.atlas.kind == "transforms" else None,
+        probe=_probe(feed, device) if auditor.atlas.renders else None,
     )
 
 
@@ -161,7 +161,7 @@ def _same_run(path: Path, run: Run) -> Folder:
         raise InputError(
             f"{path} holds results for other input ({counts}): the ids, paths or reading options differ. {_ELSEWHERE}"
         )
-    if old.probe and run.probe and not np.allclose(old.probe, run.probe, rtol=1e-3, atol=1e-6):
+    if old.probe and run.probe and not np.allclose(old.probe, run.probe, rtol=1e-3, atol=1e-4):
         raise InputError(f"the atlas's transforms, or the first pair, changed since {path} was begun. {_ELSEWHERE}")
     return folder
 

@@ -17,7 +17,7 @@ def test_all_public_files_equal_pillows_reading(data):
     paths = sorted(path for path in (data / "imagefiles").glob("*/*") if path.suffix in (".png", ".jpg"))
     assert len(paths) == 166
     for path in paths:
-        ours = decoding.image(path.read_bytes())
+        ours = decoding.image(decoding.read_file(path))
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)
         assert (ours.dtype == torch.uint16) == path.stem.endswith("16"), path.name
@@ -63,7 +63,7 @@ def test_one_picture_in_any_form_is_unchanged(save, noise, audit, tmp_path):
 
 def test_cmyk_is_not_taken_for_alpha(save):
     path = save("ink.jpg", Image.new("RGB", (8, 8), (200, 30, 90)).convert("CMYK"), quality=100)
-    assert decoding.image(path.read_bytes())[:, 0, 0].tolist() == pytest.approx([200, 30, 90], abs=2)
+    assert decoding.image(decoding.read_file(path))[:, 0, 0].tolist() == pytest.approx([200, 30, 90], abs=2)
 
 
 def test_transparency_hides_colours_but_not_erasure(save, noise, audit, tmp_path):
@@ -112,7 +112,7 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 def test_masks(save, name):
     marks, suffix, pixels = MASKS[name]
-    np.testing.assert_array_equal(decoding.mask(save(f"m.{suffix}", pixels).read_bytes(), marks), AREA)
+    np.testing.assert_array_equal(decoding.mask(decoding.read_file(save(f"m.{suffix}", pixels)), marks), AREA)
 
 
 def test_label_maps_keep_their_numbers(save):
@@ -120,10 +120,10 @@ def test_label_maps_keep_their_numbers(save):
     palette = Image.fromarray(numbers).convert("P")
     palette.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
     for pixels in (numbers, numbers.astype(np.uint16), palette, np.dstack([numbers] * 3)):
-        np.testing.assert_array_equal(decoding.labels(save("l.png", pixels).read_bytes()), numbers)
+        np.testing.assert_array_equal(decoding.labels(decoding.read_file(save("l.png", pixels))), numbers)
     for path, cause in ((save("l.png", palette.convert("RGB")), "in colour"), (save("l.jpg", numbers), "not a PNG")):
         with pytest.raises(cw.InputError, match=cause):
-            decoding.labels(path.read_bytes())
+            decoding.labels(decoding.read_file(path))
 
 
 def test_sizes_must_agree_unless_a_resize_is_asked_for(save, noise, audit, tmp_path):

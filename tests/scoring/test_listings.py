@@ -178,3 +178,30 @@ def test_folder_refusals(folders, save, noise, tmp_path):
     save("edits/0000.jpg", noise())
     with pytest.raises(cw.InputError, match="share the id '0000'"):
         cw.scoring.Pairs(sources, edits)
+
+
+def test_convex_atlases_and_ssim_from_the_command(save, noise, audit, cli, tmp_path):
+    source, other = noise(16, 16, 3) // 4 * 4, noise(16, 16, 3) // 4 * 4
+    halves = np.where(np.arange(16)[:, None] < 8, source // 4 * 5, source // 4 * 3)
+    edits = {
+        "exposed": source // 4 * 5,
+        "halves": halves,
+        "moved": np.roll(source // 2, 1, 0),
+        "lit": source // 2 + other // 2,
+    }
+    save("source.png", source), save("other.png", other)
+    rows = [
+        f"{name},source.png,{save(f'{name}.png', pixels).name},source.png,other.png" for name, pixels in edits.items()
+    ]
+    (manifest := tmp_path / "m.csv").write_text("\n".join(["id,source,edited,witness_1,witness_2", *rows]))
+
+    found = audit(manifest, "--atlas", "gain-bias")
+    assert found.index[found.accepted].tolist() == ["exposed"] and found.patchwork["halves"]
+    assert found.parameters["exposed"] == pytest.approx([1.25] * 3 + [0] * 3, abs=1e-4)
+    assert audit(manifest, "--atlas", "gain-bias+shifts:1").accepted.tolist() == [True, False, True, False]
+    assert audit(manifest, "--atlas", "mixtures").parameters["lit"] == pytest.approx([0.5, 0.5], abs=1e-4)
+    for options in (["--atlas", "gain-bias", "--ignore-saturated"], ["--loss", "dssim"]):
+        saved = tmp_path / "a.safetensors"
+        assert cli("calibrate", "--coherent", manifest, "--out", saved, "--coverage", 0.4, *options)[0] == 0
+        assert audit(manifest, "--auditor", saved).accepted.sum() == 2
+    assert cw.Auditor.load(saved).loss == "dssim"

@@ -66,7 +66,7 @@ def test_stacking_loses_nothing_and_holds_little(strips):
         for batch in batches.stacked(pairs):
             seen += (own := [row["n"] for row in batch.rows])
             if batch.tensors:
-                assert (batch.tensors["x"].T == torch.tensor(own)).all() and batch.tensors["x"].nbytes < 200 + 72
+                assert (torch.tensor(own) == batch.tensors["x"].T).all() and batch.tensors["x"].nbytes < 200 + 72
     assert sorted(seen) == list(range(sum(map(len, strips))))
 
 

@@ -1,0 +1,154 @@
+"""Two folders of images to a result folder, against decoding alone and against a DataLoader with an eager audit.
+
+`python -m benchmarks.suites.scoring` measures the command's peak memory instead, on 10,000 and 100,000 pairs.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+from torchcodec.decoders import decode_image
+
+import cwtorch as cw
+from benchmarks.harness import Contest
+from benchmarks.peers import select
+from cwtorch.demo import PHOTOGRAPHS
+
+SIDE, THRESHOLD, DISTINCT = 4, 0.03, 32
+
+
+def write_pairs(root, count, sizes, mode, suffix, masks=False):
+    """Photographs with grain, whose edits move them a pixel. Every fourth is a patchwork. Files repeat as links."""
+    random = np.random.default_rng(0)
+    photographs = [Image.open(resources.files("cwtorch.demo") / f"{name}.jpg") for name in PHOTOGRAPHS]
+    folders = [root / name for name in ("sources", "edits", "masks")[: 2 + masks]]
+    for folder in folders:
+        folder.mkdir(parents=True)
+    names = [f"{{:06d}}.{each}" for each in (suffix, suffix, "png")]
+    for index in range(count):
+        paths = [folder / name.format(index) for folder, name in zip(folders, names, strict=False)]
+        if index >= DISTINCT:
+            for path, name in zip(paths, names, strict=False):
+                os.link(path.with_name(name.format(index % DISTINCT)), path)
+            continue
+        width, height = sizes[index % len(sizes)]
+        source = np.asarray(photographs[index % 4].resize((width, height)).convert("L" if mode == "L" else "RGB"))
+        source = (source + random.normal(0, 2, source.shape)).clip(0, 255).astype(np.uint8)
+        edited, mask = np.zeros_like(source), np.zeros((height, width), np.uint8)
+        edited[1:] = source[:-1]
+        if index % 4 == 3:
+            edited[:, : width // 2] = source[:, : width // 2]
+        mask[height // 3 : height // 2, width // 5 : width // 2] = 255
+        images = Image.fromarray(source).convert(mode), Image.fromarray(edited).convert(mode), Image.fromarray(mask)
+        for image, path in zip(images, paths, strict=False):
+            image.save(path, quality=92, compress_level=3)
+    return folders
+
+
+class Files(Dataset):
+    def __init__(self, folders, mode):
+        self.paths = list(zip(*(sorted(folder.iterdir()) for folder in folders), strict=True))
+        self.modes = ["GRAY" if mode == "L" else "RGB"] * 2 + ["GRAY"]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return [decode_image(path, mode=mode) for path, mode in zip(self.paths[index], self.modes, strict=False)]
+
+
+class Discarded(Files):
+    def __getitem__(self, index):
+        return len(super().__getitem__(index))
+
+
+def bands(size, device):
+    edges, pixels = torch.arange(SIDE + 1, device=device)[:, None] * size // SIDE, torch.arange(size, device=device)
+    inside = ((pixels >= edges[:-1]) & (pixels < edges[1:])).float()
+    return inside / inside.sum(1, keepdim=True)
+
+
+def eager_audit(source, edited, mask=None):
+    """One shift at a time, which is faster than stacking all nine."""
+    height, width = edited.shape[2:]
+    padded, edited = functional.pad(source, [1] * 4).float(), edited.float()
+    rows, columns = bands(height, edited.device), bands(width, edited.device).T
+    keep = None if mask is None else (mask[:, 0] == 0).float()
+    cells = []
+    for y, x in np.ndindex(3, 3):
+        errors = (padded[:, :, y : y + height, x : x + width] - edited).square_().sum(1)
+        cells.append(rows @ (errors if keep is None else errors.mul_(keep)) @ columns)
+    support = 1 if keep is None else (rows @ keep @ columns).clamp(min=0.25)[:, None]
+    return select((torch.stack(cells, 1) / (edited.shape[1] * support)).flatten(2).sqrt() / 255, THRESHOLD, 0)
+
+
+def contest(count, sizes, mode, suffix, device, masks=False):
+    scratch = tempfile.TemporaryDirectory()
+    root = Path(scratch.name)
+    folders = write_pairs(root, count, sizes, mode, suffix, masks)
+    auditor = cw.Auditor(cw.atlas.shifts(1, border="fill"), cw.grid(SIDE), threshold=THRESHOLD)
+    options = {"masks": folders[2], "mask_marks": "white"} if masks else {}
+    workers, batch = torch.get_num_threads(), min(max((1 << 19) // int(np.prod(sizes[0])), 1), 256)
+
+    def product(scratch=scratch):  # holds the files for as long as the contest lives
+        pairs = cw.scoring.Pairs(*folders[:2], **options)
+        cw.scoring.score(pairs, auditor, root / "ours", device=device, restart=True, progress=False)
+        return root / "ours" / "parts"
+
+    def loader_and_eager():
+        loader = DataLoader(Files(folders, mode), batch if len(sizes) == 1 else 1, num_workers=workers)
+        verdicts = [eager_audit(*(tensor.to(device) for tensor in tensors)) for tensors in loader]
+        grade, witness, accepted, _, local, repair = (torch.cat(each).cpu() for each in zip(*verdicts, strict=True))
+        columns = {"grade": grade, "witness": witness, "accepted": accepted, "local": local, "repair": repair}
+        pd.DataFrame(columns).to_parquet(root / "theirs.parquet")
+        return root / "theirs.parquet"
+
+    def decoding():
+        return list(DataLoader(Discarded(folders, mode), -(-count // (4 * workers)), num_workers=workers))
+
+    def check(ours, theirs):
+        ours, theirs = (pd.read_parquet(path)[["grade", "local"]] for path in (ours, theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+
+    return Contest(product, {"DataLoader, eager audit": loader_and_eager}, check, {"decoding alone": decoding})
+
+
+MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
+CASES = {
+    "folders: 8,000 grey PNG 28²": partial(contest, 8000, [(28, 28)], "L", "png"),
+    "folders: 1,500 JPEG 256²": partial(contest, 1500, [(256, 256)], "RGB", "jpg"),
+    "folders: 400 RGBA PNG 333×251": partial(contest, 400, [(333, 251)], "RGBA", "png"),
+    "folders: 200 PNG of 32 sizes, masks": partial(contest, 200, MIXED, "RGB", "png", masks=True),
+    "folders: 160 PNG 512²": partial(contest, 160, [(512, 512)], "RGB", "png"),
+    "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
+}
+
+
+def peak_memory(count):
+    """Peak resident bytes of the largest process of `cwtorch audit`, report included."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = write_pairs(Path(scratch), count, [(32, 32)], "RGB", "png")
+        options = ["--atlas", "shifts", "--threshold", str(THRESHOLD), "--out", Path(scratch) / "out"]
+        process = subprocess.Popen(
+            [sys.executable, "-m", "cwtorch", "audit", *folders, *options], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), (options[-1] / "report.html").stat().st_size
+
+
+if __name__ == "__main__":
+    peak_memory(DISTINCT)  # compiles the kernels
+    for pairs in (10_000, 100_000):
+        peak, report = peak_memory(pairs)
+        print(f"{pairs:,} pairs: peak {peak / 2**20:.0f} MiB, report {report / 2**10:.0f} KiB")

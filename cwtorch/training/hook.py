@@ -1,0 +1,125 @@
+"""Audits a module's outputs as it runs, without changing them."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from cwtorch.audit import Auditor
+from cwtorch.checks import described, whole_number
+from cwtorch.errors import InputError
+from cwtorch.training.arguments import extracted
+from cwtorch.training.metric import AuditMetric
+
+Extract = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+
+
+@contextmanager
+def unchanged_random_state() -> Iterator[None]:
+    """Restores the generators of Python, NumPy, and torch on the CPU and on the current GPU."""
+    gpu = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([torch.cuda.current_device()] if gpu else [], device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _copied(value: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+class Hook:
+    """What `attach` returns. `metric` holds the statistics; leaving a `with` block removes the hook."""
+
+    def __init__(self, editor: torch.nn.Module, metric: AuditMetric, every: int, extract: Extract | None) -> None:
+        self.metric, self.every, self.calls = metric, every, 0
+        self._extract = extract
+        self._inputs: Any = None
+        self._handles = (
+            editor.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
+            editor.register_forward_hook(self._after, with_kwargs=True),
+        )
+
+    @torch.compiler.disable
+    def _before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._inputs = None
+        if torch._C._current_graph_task_id() != -1:  # activation checkpointing runs the module again in backward
+            return
+        if self.calls % self.every == 0:
+            # An editor that works in place would otherwise be compared with its own output.
+            self._inputs = _copied((args, kwargs))
+        self.calls += 1
+
+    @torch.compiler.disable
+    def _after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if self._inputs is None:
+            return
+        (args, kwargs), self._inputs = self._inputs, None
+        with torch.no_grad(), ExitStack() as guards:
+            if self._extract is not None or self.metric.auditor.atlas.renders:  # the user's code may draw numbers
+                guards.enter_context(unchanged_random_state())
+            found = (
+                _plain(args, kwargs, output) if self._extract is None else self._extract(args, kwargs, _copied(output))
+            )
+            if found is not None:
+                self.metric.update(**extracted(found))
+
+    def compute(self) -> dict[str, Tensor]:
+        return self.metric.compute()
+
+    def reset(self) -> None:
+        self.metric.reset()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _plain(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> tuple[Tensor, Tensor]:
+    source = next(iter([*args, *kwargs.values()]), None)
+    if not (isinstance(source, Tensor) and isinstance(output, Tensor) and source.shape[-3:] == output.shape[1:]):
+        raise InputError(
+            f"the editor took {described(source)} and returned {described(output)}. Pass "
+            "extract=lambda args, kwargs, output: {'source': ..., 'edited': ...} to say which images to audit."
+        )
+    return source, output
+
+
+def attach(
+    editor: torch.nn.Module, auditor: Auditor | AuditMetric, every: int = 1, extract: Extract | None = None
+) -> Hook:
+    """Audit the first call of `editor` and every `every`-th after it. Outputs, gradients and random state are kept.
+
+    Args:
+        auditor: an auditor, or the metric to update.
+        extract: `extract(args, kwargs, output)` returns the arguments of `AuditMetric.update` as a dict, or None to
+            skip the call. It gets copies of the tensors, runs without gradients, and may decode latents. By default
+            the first argument is the source and the output is the edit.
+
+    >>> import cwtorch as cw
+    >>> editor = torch.nn.Identity()
+    >>> with attach(editor, cw.Auditor(cw.atlas.identity(), cw.grid(2), threshold=0.01), every=2) as hook:
+    ...     outputs = [editor(torch.rand(8, 1, 4, 4)) for _ in range(4)]
+    >>> int(hook.compute()["count"])
+    16
+    """
+    if not isinstance(editor, torch.nn.Module):
+        raise InputError(f"editor was {described(editor)}. Pass a torch.nn.Module.")
+    if extract is not None and not callable(extract):
+        raise InputError(f"extract was {described(extract)}. Pass a function of (args, kwargs, output).")
+    metric = auditor if isinstance(auditor, AuditMetric) else AuditMetric(auditor)
+    return Hook(editor, metric, whole_number("every", every, 1), extract)

@@ -1,0 +1,170 @@
+"""The report's figures, the page in a browser, the demo, and the stored format."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+import cwtorch as cw
+from cwtorch.scoring import read_results, report, score, summary, write_report
+
+NAME = '<img src=x onerror="document.title=1">&amp;{{7*7}}$\\frac$'
+
+
+def items(levels, **columns):
+    """Black sources, whose edits have these values in their top right role."""
+    edited = torch.zeros(len(levels), 3, 4, 4)
+    edited[:, :, :2, 2:] = torch.tensor(levels).view(-1, 1, 1, 1)
+    tags = [{name: values[k] for name, values in columns.items()} for k in range(len(levels))]
+    return [{"source": torch.zeros(3, 4, 4), "edited": image, **tag} for image, tag in zip(edited, tags, strict=True)]
+
+
+@given(st.integers(1, 60), st.floats(0, 1), st.integers(1, 9))
+def test_intervals_are_clopper_pearson_over_units(units, share, size):
+    hits = round(share * units)
+    exact = binomtest(hits, units).proportion_ci()
+    assert summary.rate(hits * size, [size] * units)[1:] == pytest.approx((hits / units, exact.low, exact.high))
+
+
+def test_intervals_cover_with_uneven_units_that_pass_or_fail_whole():
+    random, sizes = np.random.default_rng(0), np.array([1] * 20 + [5] * 10 + [40] * 4)
+    rates = [summary.rate(int(sizes @ (random.random(len(sizes)) < 0.8)), sizes) for _ in range(400)]
+    assert np.mean([rate.low <= 0.8 <= rate.high for rate in rates]) >= 0.95
+
+
+@given(st.lists(st.one_of(st.just(0.0), st.just(0.02), st.floats(1e-9, 1e4)), min_size=1, max_size=30))
+def test_the_histogram_holds_every_grade_on_its_side_of_the_line(grades):
+    spread = summary.Spread(0.02 * summary.RATIO_EDGES)
+    spread.add(np.array(grades))
+    chart = report._log_histogram([spread], 0.02)
+    counts = [count for _, (count,) in chart.bars]
+    assert sum(counts) == len(grades) and len(counts) <= report.MOST_BARS + 3
+    assert sum(counts[: round(chart.line * len(counts))]) == sum(grade <= 0.02 for grade in grades)
+
+
+def test_summary_across_parts(auditor, tmp_path):
+    levels = [0, 0.01, 0.5, 0.25, float("nan"), 9, 0.75, 0.01]
+    score(items(levels, unit=list("aabbccdd"), group=list("xxxxyyyy")), auditor, tmp_path, part_size=3)
+    found = summary.Summary((folder := summary.Folder(tmp_path)).run)
+    for table in folder.tables(False, rows=3):
+        found.include(table)
+    assert (found.count, found.units, found.errors, found.invalid, found.unchanged) == (8, 4, 1, 1, 1)
+    assert found.acceptance == summary.rate(3, [2] * 4) and found.blocking == {1: 3}
+    assert [row["id"] for row in found.worst[:3]] == ["6", "2", "3"]
+    assert {name: tally.acceptance.rate for name, tally in found.by["group"].items()} == {"x": 0.5, "y": 0.25}
+
+
+def test_its_size_does_not_grow(auditor, tmp_path):
+    sizes = []
+    for count in (200, 4000):
+        levels = [[0.01, 0.5, 9][k % 3 if k < 60 else k % 2] for k in range(count)]
+        score(items(levels, group=range(count)), auditor, tmp_path / str(count))
+        sizes.append(write_report(tmp_path / str(count)).stat().st_size)
+    assert sizes[1] < 1.02 * sizes[0]
+
+
+def test_pictures_outlive_the_images_and_never_show_other_ones(folders, cli, tmp_path):
+    sources, edits = folders(7)
+    assert cli("audit", sources, edits, "--out", tmp_path / "out", "--threshold", 0.02, "--no-report")[0] == 0
+
+    def page(worst):
+        assert cli("report", tmp_path / "out", "--worst", worst, "--csv", tmp_path / "rows.csv")[0] == 0
+        return (tmp_path / "out/report.html").read_text("utf-8")
+
+    assert page(1).count("<img") == 1 and len((tmp_path / "rows.csv").read_text().splitlines()) == 8
+    shutil.copytree(sources, edits, dirs_exist_ok=True)
+    assert page(2).count("<img") == 1 and "has changed since it was audited" in page(2)
+    shutil.rmtree(edits)
+    assert page(2).count("<img") == 1 and "Certificate: row" in page(2)
+
+
+LOOK = """<!doctype html><iframe src="report.html" width="{width}" height="900"></iframe><pre></pre><script>
+onload = () => {{
+  const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+  const box = query => page.querySelector(query).getBoundingClientRect();
+  document.querySelector("pre").textContent = JSON.stringify({{
+    title: page.title,
+    sections: all("section").map(each => each.id),
+    images: all("img").map(each => each.naturalWidth),
+    outside: all("script, link, [href], [src]:not([src^='data:'])").length,
+    names: all("h3, th.name").map(each => each.firstChild.textContent.trim()),
+    accepted: box("#acceptance .fill").width / box("#acceptance .track").width,
+    sides: [box("#grades .accepted").right, box("#grades .line").left, box("#grades .rejected").left],
+    map: all(".map div").map(each => each.textContent),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  }});
+}};
+</script>"""
+
+
+def test_the_page_in_chromium(tmp_path):
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("needs chromium on PATH")
+    auditor = cw.Auditor(cw.atlas.from_transforms({NAME: lambda x: x}), cw.grid(2, 2), threshold=0.02)
+    pairs = items([0.01, 0.5, 0.25, 9], id=["a", NAME, "c", NAME + "!"], action=[NAME] * 4)
+    score(pairs, auditor, tmp_path / "run")
+    write_report(tmp_path / "run", pairs, auditor, out=tmp_path / "report.html", worst=1)
+    (tmp_path / "look.html").write_text(LOOK.format(width=420))
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync allow-file-access-from-files dump-dom"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+    dom = subprocess.run([*command, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=300)
+    seen = json.loads(unescape(re.search("<pre>(.*)</pre>", dom.stdout)[1]))
+    sides = seen.pop("sides")
+    assert sides == sorted(sides)
+    assert seen == {
+        "title": "Audit report: run",
+        "sections": ["acceptance", "grades", "blocking", "audited", "changed", "by-action", "errors", "worst"],
+        "images": [1200],
+        "outside": 0,
+        "names": [NAME, NAME + "!", NAME],
+        "accepted": pytest.approx(0.25, abs=0.01),
+        "map": ["0.0%", "66.7%", "0.0%", "0.0%"],
+        "overflow": 0,
+    }
+
+
+def test_a_version_1_folder_always_opens(tmp_path):
+    """Never regenerate this folder: it stands for those that users have."""
+    folder = shutil.copytree(Path(__file__).with_name("results-v1"), tmp_path / "old")
+    rows = read_results(folder)
+    assert rows.id.tolist() == ["007", "008", "009"] and rows.accepted.tolist() == [True, False, False]
+    assert rows.grade[:2].tolist() == pytest.approx([0, 0.2]) and list(rows.certificate[1]) == [1]
+    assert rows.error[2] == "this pair has no edited file."
+    assert "Certificate: row 0, column 1" in write_report(folder).read_text("utf-8")
+    assert cw.Auditor.load(folder / "run-auditor.safetensors").threshold == rows.attrs["threshold"] == 0.02
+    run = folder / "run.json"
+    run.write_text(run.read_text().replace('"cwtorch_results": 1', '"cwtorch_results": 2'))
+    with pytest.raises(cw.InputError, match=r"format version 2.*Upgrade"):
+        read_results(folder)
+
+
+def test_the_demo_runs_twice_and_only_in_its_own_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = cli("demo"), cli("demo")
+    assert first[:2] == second[:2] and first[0] == 0
+    shares = {kind: (float(a), float(b)) for kind, a, b in re.findall(r"(\w+) +60 +([\d.]+)% +([\d.]+)%", first[1])}
+    assert min(shares["coherent"]) > 90 and shares["patchwork"][0] > 85 and shares["patchwork"][1] < 5
+    assert (tmp_path / "cwtorch-demo/certificate.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "cwtorch-demo/results/report.html").read_text("utf-8").count("<img") == 4
+    code, _, error = cli("demo", "--out", tmp_path)
+    assert code == 2 and "not the demo's" in error
+
+
+def test_help_loads_no_torch():
+    script = "import sys; from cwtorch.cli import app; app(['audit', '--help'], standalone_mode=False); "
+    done = subprocess.run([sys.executable, "-c", script + "sys.exit('torch' in sys.modules)"], capture_output=True)
+    assert done.returncode == 0 and b"audit" in done.stdout

@@ -65,6 +65,14 @@ def fraction(name: str, value: Any) -> float:
     raise InputError(f"{name} is {value!r}. Pass a number above 0 and below 1.")
 
 
+def device(value: torch.device | str) -> torch.device:
+    """A device that can hold 64-bit floats."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=value).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise InputError(f"device is {value!r}, which cannot be used here. Pass 'cpu' or 'cuda'.") from error
+
+
 def choice(name: str, value: Any, *options: str) -> str:
     """One of a few words."""
     if isinstance(value, str) and value in options:

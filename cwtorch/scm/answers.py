@@ -127,11 +127,11 @@ class Answer(Mapping[str, Any]):
         table: dict[str, Any] = {
             "row": self.index.to_flat_index().repeat(len(labels)),
             "node": name,
-            "level": np.tile(labels, len(self.index)),
+            "level": pd.Series(np.tile(labels, len(self.index)), dtype=object),
         }
         if name in self._facts and self.kind == "counterfactual":
             facts = self._facts[name].numpy(force=True)
-            table["factual"] = (labels[facts] if discrete else facts.astype(object)).repeat(len(labels))
+            table["factual"] = pd.Series((labels[facts] if discrete else facts).repeat(len(labels)), dtype=object)
         numbers = {"estimate": node.probs if discrete else node.mean, "error": node.error}
         numbers["credible_low"], numbers["credible_high"] = node.credible.unbind(-1)
         if (bounds := getattr(node, "bounds", None)) is not None:

@@ -94,17 +94,18 @@ def race(p: Tensor, q: Tensor) -> Race:
     Substituting u = t / (1 + t) leaves the integral as it was, with S(u) = Σₖ max(u·pₖ, (1 − u)·qₖ). That
     lies between ½ and 1, so no ratio is infinite and nothing is divided by a small probability.
     """
-    total = p + q
-    knots = q / total.clamp_min(torch.finfo(p.dtype).tiny)
-    if knots.requires_grad:
+    if p.requires_grad or q.requires_grad:
         # For a class with next to no mass, the quotient rule would magnify rounding without limit.
-        knots = torch.where(total > 1e-13, q / total.clamp_min(1e-13), knots.detach())
+        total = p + q
+        knots = torch.where(total > 1e-13, q / total.clamp_min(1e-13), (q / total).detach().nan_to_num())
+    else:
+        knots = (q / (p + q)).nan_to_num_()
     knots, order = knots.sort(0)
-    ordered = q.gather(0, order).cumsum(0)
-    heights = torch.lerp(ordered[-1] - ordered, p.gather(0, order).cumsum(0), knots)
-    pieces = knots.diff(dim=0) / (heights[:-1] * heights[1:])
-    reach = torch.zeros_like(total).scatter_(0, order[1:], pieces.cumsum(0))
-    return Race(torch.empty_like(total).scatter_(0, order, knots / heights), reach, order)
+    passed = q.gather(0, order).cumsum_(0)
+    heights = (passed[-1] - passed).lerp_(p.gather(0, order).cumsum_(0), knots)
+    pieces = knots.diff(dim=0).div_(heights[:-1]).div_(heights[1:])
+    reach = torch.zeros_like(q).scatter_(0, order[1:], pieces.cumsum_(0))
+    return Race(torch.empty_like(q).scatter_(0, order, knots / heights), reach, order)
 
 
 def _pair(p: Any, q: Any) -> tuple[Tensor, Tensor]:

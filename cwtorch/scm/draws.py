@@ -9,7 +9,7 @@ from torch import Tensor
 REPLICATES = 4
 """The draws are this many independent designs. Their disagreement measures the error."""
 
-_BINS = 256
+_BINS = 128
 
 
 class Estimate(NamedTuple):
@@ -45,7 +45,8 @@ def estimate(values: Tensor, weights: Tensor, level: float) -> Estimate:
     The error is a jackknife over the replicates, so it grows when a few draws carry all the weight.
     """
     least, most = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    excess = values - least  # so that equal values have that very mean, and no error
+    span = most - least
+    excess = (values - least).div_(span.clamp_min(1e-300))  # equal values have that very mean, and no error
     sums = (excess * weights).unflatten(-1, (REPLICATES, -1)).sum(-1)
     others = 1 - torch.eye(REPLICATES, dtype=values.dtype, device=values.device)
     masses = weights.unflatten(-1, (REPLICATES, -1)).sum(-1) @ others
@@ -53,9 +54,9 @@ def estimate(values: Tensor, weights: Tensor, level: float) -> Estimate:
     error = (without - without.mean(-1, keepdim=True)).norm(dim=-1) * (1 - 1 / REPLICATES) ** 0.5
 
     # Weighted quantiles from a histogram, rounded outward to its bins: far cheaper than a sort.
-    step = (most - least) / _BINS
-    bins = excess.div_(step.clamp_min(1e-300)).clamp_max_(_BINS - 1).long()
+    bins = excess.mul_(_BINS).clamp_max_(_BINS - 1).long()
     below = values.new_zeros(*bins.shape[:-1], _BINS).scatter_add_(-1, bins, weights.expand_as(bins)).cumsum_(-1)
     tails = values.new_tensor([(1 - level) / 2, (1 + level) / 2]).repeat(*bins.shape[:-1], 1)
     edges = torch.searchsorted(below, tails) + torch.arange(2, device=values.device)
-    return Estimate(least[..., 0] + sums.sum(-1), error, torch.minimum(least + step * edges, most))
+    credible = torch.minimum(least + span / _BINS * edges, most)
+    return Estimate(least[..., 0] + span[..., 0] * sums.sum(-1), span[..., 0] * error, credible)

@@ -16,7 +16,7 @@ from cwtorch.scm.columns import Numbers
 from cwtorch.scm.couplings import race
 from cwtorch.scm.gp.likelihoods import Probit, contrasts
 from cwtorch.scm.gp.posterior import Belief, Posterior
-from cwtorch.scm.noise import into_lower_tail, open_ended
+from cwtorch.scm.noise import into_lower_tail
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,12 @@ class Mechanism:
 
     def latents(self, x: Tensor, normals: Tensor) -> Tensor:
         """(L,J,N,S) for inputs (N,S or 1,J,D) and normals (Z,S)."""
-        parts = zip(self.posteriors, normals.split(self.normals(x.shape[2])), strict=True)
-        return torch.cat([_draw(process.belief(x.flatten(0, 1)), own, len(x)) for process, own in parts])
+        sizes = [len(process.weights) for process in self.posteriors]
+        f = x.new_empty(sum(sizes), x.shape[2], len(x), normals.shape[1])
+        shares = normals.split(self.normals(x.shape[2]))
+        for process, own, out in zip(self.posteriors, shares, f.split(sizes), strict=True):
+            _draw(process.belief(x.flatten(0, 1)), own, out)
+        return f
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Additive(Mechanism):
         misfit = self.column.features(observed).repeat_interleave(x.shape[1], 0)[..., None] - mean[:, :1]
         mean = mean + first * first[:, :1] * misfit / total
         first *= (noise / total).sqrt()
-        f = _draw(Belief(mean, loadings), normals, len(x))[0]
+        f = _draw(Belief(mean, loadings), normals, x.new_empty(1, x.shape[2], len(x), normals.shape[1]))[0]
         return observed[:, None] + self.column.scale * (f[1:] - f[:1])
 
 
@@ -98,21 +102,21 @@ class Threshold(Discrete):
 
     def law(self, scores: Tensor) -> Tensor:
         # Past the median, the CDF is held as 1 less its tail, and the two parts are differenced apart.
-        above = (scores > 0).to(scores.dtype)
-        near = self._cdf(-scores.abs()) * (1 - 2 * above)
-        zero = torch.zeros_like(scores[:1])
-        return near.diff(dim=0, prepend=zero, append=zero) + above.diff(dim=0, prepend=zero, append=zero + 1)
+        sign = torch.ones_like(scores).copysign_(scores)
+        tails = _steps(self._cdf(scores.abs().neg_()).mul_(sign), 0)
+        return _steps(sign.clamp_min_(0), 1).sub_(tails)
 
     def transition(self, scores: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
-        edges, rows = open_ended(scores[:, 0], 0), torch.arange(len(observed), device=observed.device)
-        sign, start, stop = into_lower_tail(edges[observed, rows], edges[observed + 1, rows])
+        rows, last = torch.arange(len(observed), device=observed.device), len(scores)
+        lower = scores[(observed - 1).clamp_min(0), 0, rows].masked_fill_(observed[:, None] == 0, -math.inf)
+        upper = scores[observed.clamp_max(last - 1), 0, rows].masked_fill_(observed[:, None] == last, math.inf)
+        sign, start, stop = into_lower_tail(lower, upper)
         top = self._log_cdf(stop)
-        floor = (self._log_cdf(start) - top).clamp_max(-1e-300).expm1()
-        reached = (self._log_cdf((sign * scores[:, 1:]).clamp(start, stop)) - top).expm1()
+        floor = self._log_cdf(start).sub_(top).clamp_max_(-1e-300).expm1_()
+        reached = self._log_cdf((sign * scores[:, 1:]).clamp_(start, stop)).sub_(top).expm1_()
         # reached / floor is the share of the factual interval between a cutpoint and the interval's `stop`.
-        below = (1 + sign) / 2 - sign * (reached / floor)
-        zero = torch.zeros_like(below[:1])
-        return top + (-floor).log(), below.diff(dim=0, prepend=zero, append=zero + 1).clamp_min_(0)
+        below = reached.div_(floor).mul_(sign).neg_().add_(sign.clamp_min_(0))
+        return top.add_(floor.neg_().log_()), _steps(below, 1).clamp_min_(0)
 
     def _cdf(self, z: Tensor) -> Tensor:
         return z.sigmoid() if self.logistic else (z / -math.sqrt(2)).erfc_().div_(2)
@@ -124,22 +128,11 @@ class Threshold(Discrete):
 
 @dataclass(frozen=True)
 class Race(Discrete):
-    """The class is argmax log p(x) + Gumbel noise. Scores are p.
-
-    The classes in `joint` share the first process, through a softmax. Each other class has its own.
-    """
-
-    joint: list[int]
+    """The class is argmax log p(x) + Gumbel noise. Scores are p, from a softmax or from a process per class."""
 
     def scores(self, x: Tensor, normals: Tensor) -> Tensor:
         f = self.latents(x, normals)
-        if self.joint:
-            shared, alone = f.tensor_split([len(self.joint) - 1])
-            order = self.joint + [k for k in range(len(f) + 1) if k not in self.joint]
-            p = torch.cat([torch.tensordot(contrasts(shared), shared, 1).softmax(0), alone.sigmoid()])
-            p = p[torch.tensor(order, device=p.device).argsort()]
-        else:
-            p = f.sigmoid_()
+        p = f.sigmoid_() if len(self.posteriors) > 1 else torch.tensordot(contrasts(f), f, 1).softmax(0)
         return p.clamp_min_(1e-280).div_(p.sum(0))
 
     def law(self, scores: Tensor) -> Tensor:
@@ -149,14 +142,23 @@ class Race(Discrete):
         p, q = scores[:, :1], scores[:, 1:]
         stay, reach, _ = race(p.expand_as(q), q)
         at = observed, slice(None), torch.arange(len(observed), device=observed.device)
-        law = (reach - reach[at].transpose(0, 1)).clamp_min_(0).mul_(q)
+        law = reach.sub_(reach[at].transpose(0, 1)).clamp_min_(0).mul_(q)
         law[at] = stay[at]
         return p[at][:, 0].log(), law
 
 
-def _draw(belief: Belief, normals: Tensor, rows: int) -> Tensor:
-    """(L,J,N,S) from a belief about N rows, or about each draw of each row."""
-    mean, loadings = (part.unflatten(0, (rows, -1)).transpose(0, 2).movedim(3, 0).transpose(2, 3) for part in belief)
-    if mean.shape[-1] == 1:
-        return (loadings[..., 0, :].contiguous() @ normals).add_(mean)
-    return mean + (loadings * normals.T).sum(-1)
+def _draw(belief: Belief, normals: Tensor, out: Tensor) -> Tensor:
+    """Fill (L,J,N,S) from a belief about N rows, or about each draw of each row."""
+    terms = torch.cat([belief.mean[..., None], belief.loadings], -1).transpose(0, 2)
+    terms = terms.unflatten(2, (out.shape[2], -1))
+    factors = torch.cat([torch.ones_like(normals[:1]), normals])
+    if terms.shape[3] == 1:
+        return torch.mm(terms.reshape(-1, len(factors)), factors, out=out.flatten(0, 2)).view_as(out)
+    return torch.sum(terms * factors.T, -1, out=out)
+
+
+def _steps(cdf: Tensor, last: float) -> Tensor:
+    """(C,...) differences of (C−1,...) values that start from 0 and end at `last`."""
+    steps = torch.cat([cdf, last - cdf[-1:]])
+    steps[1:-1] -= cdf[:-1]
+    return steps

@@ -20,7 +20,7 @@ from cwtorch.scm.mechanisms import Mechanism
 from cwtorch.scm.nodes import KINDS, Node, Root
 from cwtorch.scm.propagation import Fitted, Query
 
-DRAWS = 128
+DRAWS = 64
 MAX_DRAWS = 65_536
 
 
@@ -57,7 +57,7 @@ class CausalModel:
         except graphlib.CycleError as error:
             cycle = " -> ".join(map(repr, error.args[1]))
             raise InputError(f"the graph has the cycle {cycle}. Remove one of those parents.") from error
-        self.device = torch.device(device)
+        self.device = _checks.device(device)
         self._fitted: Fitted | None = None
 
     def fit(self, table: pd.DataFrame, *, missing: str = "error") -> Self:
@@ -152,6 +152,7 @@ class CausalModel:
                     evidence -= column.rows * math.log(column.scale)
                 line = {"node": name, "level": label, "evidence": evidence, "rank": len(process.pivots)}
                 line |= {"left_out": left_out, "within_tolerance": left_out <= node.tolerance}
+                line["posterior"] = "variational" if process.refined else "Laplace"
                 lines.append(line | node.hyperparameters(process.kernel, self.fitted.columns))
         return pd.DataFrame(lines)
 
@@ -183,7 +184,7 @@ class CausalModel:
         Raises:
             InputError: the file is damaged, or such a kernel is missing or differs from the one fitted.
         """
-        fitted = saving.load(path, torch.device(device), kernels or {})
+        fitted = saving.load(path, _checks.device(device), kernels or {})
         model = cls(fitted.nodes, device)
         model._fitted = fitted
         return model

@@ -1,7 +1,6 @@
 """What a user declares about each node. Its type fixes the coupling, which no fit can reveal."""
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -46,14 +45,18 @@ class Root:
 
     def column(self, table: pd.DataFrame, name: str) -> Column:
         cells = tables.column(table, name)
+        if self.levels is not None or cells.dtype.kind == "b":
+            return _levels(table, name, self.levels, self.ordered)
         if isinstance(cells.dtype, pd.CategoricalDtype):
-            return _levels(table, name, self.levels, self.ordered or bool(cells.dtype.ordered))
-        if self.levels is None and cells.dtype.kind != "b":
-            # One number among the texts makes the others typing errors, not levels.
-            texts = cells.drop_duplicates() if cells.dtype.kind == "O" else [0]
-            if any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
-                return Numbers.of(Numbers.read(table, name))
-        return _levels(table, name, self.levels, self.ordered)
+            return _levels(table, name, None, self.ordered or bool(cells.dtype.ordered))
+        # One number among the texts makes the others typing errors, not levels.
+        texts = cells.drop_duplicates() if cells.dtype.kind in "OU" else [0]
+        if not any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
+            return _levels(table, name, None, self.ordered)
+        try:
+            return Numbers.of(Numbers.read(table, name))
+        except InputError as error:
+            raise InputError(f"{error} If they are labels, declare the root's levels.") from error
 
 
 @dataclass
@@ -114,13 +117,8 @@ class Process(ABC):
         for likelihood, outcomes in self.tasks(column, y):
             named = isinstance(self.kernel, str)
             kernel = kernels.named(self.kernel, x.shape[1], len(x)) if named else self._own_kernel(x)
-            # With one outcome only, the evidence drives the variance up without limit, and Laplace's
-            # approximation then gives the unseen outcome a large chance. At 10 it gets about 1/n.
-            ceiling = 10.0 if (outcomes == outcomes[0]).all() else math.inf
-            options = self.tolerance, self.max_rank, groups if named else None, ceiling
-            fit = Search(kernel.to(x.device), likelihood, *options).run(x, outcomes)
-            posteriors.append(Posterior.of(fit, kernel, x))
-            del fit  # its factor is the largest thing in memory
+            search = Search(kernel.to(x.device), likelihood, self.tolerance, self.max_rank, groups if named else None)
+            posteriors.append(Posterior.of(search.run(x, outcomes), kernel, x))
         return self.mechanism(column, posteriors)
 
     def _own_kernel(self, x: Tensor) -> kernels.Kernel:
@@ -214,26 +212,18 @@ class Nominal(_Discrete):
         _checks.choice("method", self.method, "one-vs-rest", "softmax")
 
     def tasks(self, column: Levels, y: Tensor) -> Tasks:
-        joint = self._joint(column)
-        tasks: Tasks = []
-        if joint:
-            tasks.append((likelihoods.Softmax(len(joint)), torch.searchsorted(y.new_tensor(joint), y)))
-        alone = [k for k in range(len(column.labels)) if k not in joint]
-        return tasks + [(likelihoods.Logistic(), (y == k).long()) for k in alone]
+        count = len(column.labels)
+        if self.method == "one-vs-rest":
+            return [(likelihoods.Logistic(), (y == k).long()) for k in range(count)]
+        if count > MAX_SOFTMAX_LEVELS:
+            raise InputError(f"softmax takes {MAX_SOFTMAX_LEVELS} levels, not {count}. Use one-vs-rest.")
+        return [(likelihoods.Softmax(count), y)]
 
     def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Race:
-        return mechanisms.Race(posteriors, self._joint(column))
+        return mechanisms.Race(posteriors)
 
     def fits(self, column: Levels) -> list[Hashable]:
-        joint = self._joint(column)
-        return [None] * bool(joint) + [label for k, label in enumerate(column.labels) if k not in joint]
-
-    def _joint(self, column: Levels) -> list[int]:
-        """The classes that share a softmax. One with no rows is fitted alone, where its variance is capped."""
-        seen = [k for k, count in enumerate(column.counts) if count and self.method == "softmax"]
-        if len(seen) > MAX_SOFTMAX_LEVELS:
-            raise InputError(f"softmax takes {MAX_SOFTMAX_LEVELS} levels, not {len(seen)}. Use one-vs-rest.")
-        return seen if len(seen) > 1 else []
+        return list(column.labels) if self.method == "one-vs-rest" else [None]
 
 
 @dataclass

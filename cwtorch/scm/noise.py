@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.special import log_ndtr
 
 from cwtorch.checks import whole_number
@@ -93,7 +94,8 @@ def abduct_normal(
         raise InputError("score is not finite, or cutpoints are not in order. Pass increasing numbers.")
     observed = _checks.classes("observed", observed, cuts.shape[-1] + 1, score)
     shape = _checks.broadcast(score=score.shape, cutpoints=cuts.shape[:-1], observed=observed.shape)
-    edges = open_ended(cuts.double() - score[..., None], -1).expand(*shape, -1)
+    edges = pad(pad(cuts.double() - score[..., None], (1, 0), value=-math.inf), (0, 1), value=math.inf)
+    edges = edges.expand(*shape, -1)
     lower, upper = (edges.gather(-1, observed.expand(shape)[..., None] + k)[..., 0] for k in (0, 1))
     if (lower == upper).any():
         raise InputError("observed names a class between equal cutpoints. Pass a class that can occur.")
@@ -105,16 +107,10 @@ def abduct_normal(
     return noise.to(dtype).clamp(-_just_below(-lower.to(dtype)), _just_below(upper.to(dtype)))
 
 
-def open_ended(cutpoints: Tensor, dim: int) -> Tensor:
-    """The C + 1 edges of the classes, from −∞ to ∞."""
-    end = torch.full_like(cutpoints.narrow(dim, 0, 1), math.inf)
-    return torch.cat([-end, cutpoints, end], dim)
-
-
 def into_lower_tail(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A sign, and the interval times that sign, which lies where a symmetric law's CDF keeps its digits."""
-    sign = 1 - 2 * (lower > -upper).to(lower.dtype)
-    return sign, torch.minimum(lower, -upper), torch.minimum(upper, -lower)
+    stop = torch.minimum(upper, -lower)
+    return torch.ones_like(stop).copysign_((stop - upper).detach()), torch.minimum(lower, -upper), stop
 
 
 def log_normal_mass(lower: Tensor, upper: Tensor) -> Tensor:

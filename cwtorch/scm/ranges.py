@@ -41,7 +41,7 @@ class Worlds:
         share = (self.moved * self.after).sum(-1)
         weights = self.moved * self.before
         # Where probabilities underflow, the floor makes the range vacuous and not wrong.
-        q = ((self.q * weights).sum(-1) + _TINY * weights.sum(-1)) / self.evidence.clamp_min(_TINY)
+        q = (_dot(self.q, weights) + _TINY * weights.sum(-1)) / self.evidence.clamp_min(_TINY)
         others = torch.tensordot(1 - torch.eye(len(q), dtype=q.dtype, device=q.device), q, 1)
         return torch.stack([(share - others).clamp_min(0), torch.minimum(share, q)])
 
@@ -56,7 +56,7 @@ class Worlds:
         if not len(n):
             return ranges, deficiency
         mass, eye = mass[k, n], torch.eye(classes, dtype=p.dtype, device=p.device)
-        mu0, mu1 = (((law * weights).sum(-1)[:, k, n] / mass).T for law in (p[:, None], self.q))
+        mu0, mu1 = ((_dot(law, weights)[:, k, n] / mass).T for law in (p[:, None], self.q))
         cells = eye[self.observed[n], None, :, None] * eye[:, None]
         found = sharp_bounds(
             mu0.repeat_interleave(classes, 0),
@@ -81,6 +81,11 @@ class Worlds:
         lower = torch.where((probs < lower) & (probs > lower - 1e-9), probs, lower)
         upper = torch.where((probs > upper) & (probs < upper + 1e-9), probs, upper)
         return torch.stack([lower, upper], -1)
+
+
+def _dot(laws: Tensor, weights: Tensor) -> Tensor:
+    """(C,K,N) sums over the draws, a class at a time so that the products stay in cache."""
+    return torch.stack([(law * weights).sum(-1) for law in laws])
 
 
 def feasible(deficiency: Tensor) -> Tensor:

@@ -33,7 +33,9 @@ def save(path: storage.PathLike, model: Fitted) -> None:
                 options["kernel"] = kernels.describe(node.kernel)
                 tensors |= _under(f"{k}.kernel", node.kernel.state_dict())
             for j, process in enumerate(model.mechanisms[name].posteriors):
-                tensors |= _under(f"{k}.{j}.posterior", process.tensors())
+                tensors |= _under(
+                    f"{k}.{j}.posterior", process.tensors() | {"probe": _probe(process.kernel, process.pivots)}
+                )
                 tensors |= _under(f"{k}.{j}.kernel", process.kernel.state_dict())
         entries.append(entry)
     storage.save(path, KIND, VERSION, {"nodes": entries}, tensors)
@@ -64,12 +66,11 @@ def load(path: storage.PathLike, device: torch.device, given: Mapping[str, Any])
         posteriors = []
         for j in range(len(node.fits(column))):
             state = {key: value.to(device) for key, value in _part(tensors, f"{k}.{j}.posterior").items()}
-            pivots, root = state["pivots"], state["root"]
+            pivots, probe = state["pivots"], state.pop("probe")
             blank = kernels.named(recipe, pivots.shape[1], 1) if isinstance(recipe, str) else node.kernel
             kernel = _restored(copy.deepcopy(blank), _part(tensors, f"{k}.{j}.kernel"), mismatch).to(device)
             # Equal parameters do not make equal kernels: Matérn's ν, for one, is not among them.
-            found = kernels.covariance(kernel.eval(), pivots, pivots)
-            if not torch.allclose(found, root @ root.T, rtol=0, atol=1e-5 * found.abs().max().item()):
+            if not torch.allclose(_probe(kernel.eval(), pivots), probe, atol=1e-6 * probe.abs().max().item()):
                 raise mismatch
             posteriors.append(Posterior(kernel, **state))
         mechanisms[name] = node.mechanism(column, posteriors)  # type: ignore[arg-type]
@@ -84,6 +85,11 @@ def _restored(kernel: Any, state: dict[str, Tensor], mismatch: InputError) -> ke
     except RuntimeError as error:
         raise mismatch from error
     return kernel  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def _probe(kernel: kernels.Kernel, pivots: Tensor) -> Tensor:
+    return kernels.covariance(kernel, pivots[:4], pivots)
 
 
 def _plain(label: Hashable) -> Hashable:

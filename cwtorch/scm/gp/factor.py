@@ -65,7 +65,8 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
         chosen, known = candidates[order], known[:, order]
         for rows in blocks(len(x), kept):
             cross = covariance(kernel, x[chosen], x[rows]).addmm(known.T, features[:rank, rows], alpha=-1)
-            new = whiten(root, cross)
+            # Solved from the right, a row-major matrix needs no transposed copy.
+            new = torch.linalg.solve_triangular(root.T, cross.T, upper=True, left=False).T
             features[rank : rank + kept, rows] = new
             left[rows] -= new.square().sum(0)
         pivots = torch.cat([pivots, chosen])
@@ -73,7 +74,11 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
     return Factor(pivots, features[:, pivots].T.tril(), features, left.clamp_min(0))
 
 
-def whiten(root: Tensor, cross: Tensor) -> Tensor:
-    """root⁻¹ cross, solved from the right so that a row-major matrix needs no transposed copy."""
-    result: Tensor = torch.linalg.solve_triangular(root.T, cross.T, upper=True, left=False).T
+def power(matrices: Tensor, exponent: float, floor: Tensor | float) -> Tensor:
+    """A power of symmetric matrices, with eigenvalues up to `floor` taken for rounding and dropped."""
+    if matrices.shape[-1] == 1:
+        return torch.where(matrices > floor, matrices.pow(exponent), 0)
+    values, axes = torch.linalg.eigh(matrices)
+    values = values[..., None, :]
+    result: Tensor = (axes * torch.where(values > floor, values**exponent, 0)) @ axes.mT
     return result

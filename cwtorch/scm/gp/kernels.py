@@ -37,11 +37,11 @@ _CONSTRAINTS = {"Positive": (), "GreaterThan": (0.0,), "LessThan": (1.0,), "Inte
 def named(name: str, columns: int, rows: int) -> Kernel:
     """variance × the named correlation, with a length scale for each standardised column.
 
-    No sample shows a function to be closer to zero than about 1/√rows. Without that floor on the variance, a
-    few rows would give intervals of no width.
+    A few rows can show neither that a function is flat nor that an outcome is certain. The limits on the
+    variance keep the evidence from concluding either, which would give intervals of no width.
     """
     lengths = constraints.Interval(1e-2, 1e5, transform=None)
-    scales = constraints.Interval(min(1.0, 10 / rows), 1e4, transform=None)
+    scales = constraints.Interval(min(1.0, 10 / rows), min(1e4, 10 + rows**2), transform=None)
     base = NAMED[name](ard_num_dims=columns, lengthscale_constraint=lengths)
     kernel = kernels.ScaleKernel(base, outputscale_constraint=scales).double()
     kernel.base_kernel.lengthscale, kernel.outputscale = 1.0, 2.0

@@ -8,6 +8,7 @@ The last term, as in Titsias's bound for regression, is the first-order effect o
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations_with_replacement
 
 import torch
@@ -37,39 +38,48 @@ class Laplace:
     @property
     def evidence(self) -> float:
         left_out = self.terms.curvature.diagonal().sum(-1) @ self.factor.left_out
-        fit = self.terms.value - self.weights.square().sum() / 2
+        fit = self.terms.value.sum() - self.weights.square().sum() / 2
         return float(fit - self.root.diagonal().log().sum() - left_out / 2)
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        return torch.cholesky_inverse(self.root).contiguous()
+
+    @cached_property
+    def spread(self) -> Tensor:
+        """(L,L,n) the posterior covariance of each row's latent values."""
+        phi, (latents, rank) = self.factor.features, self.weights.shape
+        spread = torch.diag_embed(self.factor.left_out.expand(latents, -1).T, dim1=0, dim2=1)
+        for rows in blocks(len(self.y), latents**2 * rank):
+            turned = (self.inverse.view(-1, rank) @ phi[:, rows]).view(latents, rank, latents, -1)
+            spread[..., rows] += turned.mul_(phi[:, None, rows]).sum(1)
+        return spread
 
     def backward(self, kernel: Kernel, x: Tensor) -> Tensor:
         """Add the evidence's gradient to the kernel's parameters, and return it for the likelihood's."""
         phi, (latents, rank) = self.factor.features, self.weights.shape
         _, slope, curvature = self.terms
-        eye = torch.eye(latents * rank, dtype=phi.dtype, device=phi.device)
-        inverse = torch.cholesky_inverse(self.root).contiguous()
-        spread = torch.diag_embed(self.factor.left_out.expand(latents, -1).T, dim1=0, dim2=1)
-        for rows in blocks(len(x), latents**2 * rank):
-            turned = (inverse.view(-1, rank) @ phi[:, rows]).view(latents, rank, latents, -1)
-            spread[..., rows] += (turned * phi[:, None, rows]).sum(1)
 
         # The mode moves with the hyperparameters, and the determinant with the mode: `pull` is that effect.
         f, parameters = self.f.clone().requires_grad_(), self.parameters.clone().requires_grad_()
         live = self.likelihood.terms(f, self.y, parameters)
-        determinant = -(spread * live.curvature).sum() / 2
+        determinant = -(self.spread * live.curvature).sum() / 2
         (skew,) = torch.autograd.grad(determinant, f, retain_graph=True, materialize_grads=True)
         pull = _solve(self.root, skew @ phi.T)
         shift = pull @ phi
         own = self.parameters
         if len(parameters):
-            (own,) = torch.autograd.grad(live.value + determinant + (shift * live.slope).sum(), parameters)
+            (own,) = torch.autograd.grad(live.value.sum() + determinant + (shift * live.slope).sum(), parameters)
         if not (free := [parameter for parameter in kernel.parameters() if parameter.requires_grad]):
             return own
 
         # The gradient in Φ is leftᵀ right + (I − A⁻¹) W Φ. Then Φ = root⁻¹ K(pivots, x) leads to the kernel.
         left = torch.cat([self.weights, pull])
         right = torch.cat([slope + skew - (curvature * shift).sum(1), slope])
-        shrink = eye - inverse
-        traced = (shrink @ (self.precision - eye)).view(latents, rank, latents, rank).diagonal(0, 0, 2).sum(-1)
-        inner = left.T @ (right @ phi.T) + traced
+        eye = torch.eye(latents * rank, dtype=phi.dtype, device=phi.device)
+        shrink = eye - self.inverse
+        twice = (self.precision - eye - shrink).view(latents, rank, latents, rank)  # (I − A⁻¹)(A − I)
+        inner = left.T @ (right @ phi.T) + twice.diagonal(0, 0, 2).sum(-1)
         shrink = shrink.view(latents, rank, latents, rank).transpose(0, 1).reshape(rank, -1)
         stacked = torch.cat([inner, left.T, shrink], 1)
         upper = self.factor.root.T
@@ -92,13 +102,16 @@ class Laplace:
 
         This is Laplace's method on weights and parameters together: the weights drop out by Schur's complement.
         """
-        f, parameters = self.f.clone().requires_grad_(), self.parameters.clone().requires_grad_()
-        value = self.likelihood.terms(f, self.y, parameters).value
-        (slopes,) = torch.autograd.grad(value, parameters, create_graph=True)
-        seconds = [torch.autograd.grad(slope, (f, parameters), retain_graph=True) for slope in slopes]
-        mixed = torch.stack([(in_f @ self.factor.features.T).flatten() for in_f, _ in seconds])
+        mixed, own = self.f.new_zeros(len(prior), len(self.root)), self.f.new_zeros(len(prior), len(prior))
+        for rows in blocks(len(self.y), 256):
+            f, parameters = self.f[:, rows].clone().requires_grad_(), self.parameters.clone().requires_grad_()
+            value = self.likelihood.part(rows).terms(f, self.y[rows], parameters).value.sum()
+            for k, slope in enumerate(torch.autograd.grad(value, parameters, create_graph=True)[0]):
+                in_f, in_parameters = torch.autograd.grad(slope, (f, parameters), retain_graph=True)
+                mixed[k] += (in_f @ self.factor.features[:, rows].T).flatten()
+                own[k] -= in_parameters
         response = torch.cholesky_solve(mixed.T, self.root).T
-        values, axes = torch.linalg.eigh(-torch.stack([own for _, own in seconds]) - response @ mixed.T)
+        values, axes = torch.linalg.eigh(own - response @ mixed.T)
         precision = (axes * values.clamp_min(0)) @ axes.T + prior.diag()
         return torch.linalg.cholesky(precision.inverse()), response
 
@@ -111,7 +124,7 @@ def find_mode(factor: Factor, likelihood: Likelihood, y: Tensor, parameters: Ten
     def visit(weights: Tensor) -> tuple[float, Tensor, Tensor, Terms]:
         f = weights @ phi
         terms = likelihood.terms(f, y, parameters)
-        return float(terms.value - weights.square().sum() / 2), weights, f, terms
+        return float(terms.value.sum() - weights.square().sum() / 2), weights, f, terms
 
     here = visit(phi.new_zeros(likelihood.latents, len(phi)))
     if near is not None:

@@ -13,7 +13,7 @@ _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
 
 class Terms(NamedTuple):
-    """The log likelihood, its (L,n) gradient in the latent values, and its (L,L,n) negative Hessian W."""
+    """Each row's log likelihood (n,), its gradient in the latents (L,n), and negative Hessian W (L,L,n)."""
 
     value: Tensor
     slope: Tensor
@@ -27,6 +27,10 @@ class Likelihood(ABC):
 
     @abstractmethod
     def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms: ...
+
+    def part(self, rows: slice) -> "Likelihood":
+        """The likelihood of these rows alone."""
+        return self
 
     def start(self, y: Tensor) -> Tensor:
         """(P,) where the search for the parameters begins."""
@@ -46,7 +50,7 @@ class Logistic(Likelihood):
         sign = 2 * y - 1
         margin = sign * f
         miss = (-margin).sigmoid()
-        value = torch.nn.functional.logsigmoid(margin).sum()
+        value = torch.nn.functional.logsigmoid(margin[0])
         return Terms(value, sign * miss, (miss * (1 - miss))[None])
 
 
@@ -65,7 +69,7 @@ class Softmax(Likelihood):
         p = log_p.exp()
         mean = basis.T @ p
         second = torch.einsum("cab,cn->abn", basis[:, :, None] * basis[:, None], p)
-        return Terms(log_p.gather(0, y[None]).sum(), basis[y].T - mean, second - mean[:, None] * mean)
+        return Terms(log_p.gather(0, y[None])[0], basis[y].T - mean, second - mean[:, None] * mean)
 
 
 def contrasts(f: Tensor) -> Tensor:
@@ -95,7 +99,7 @@ class Probit(Likelihood):
         at_lower, at_upper = ((-z.square() / 2 - _LOG_ROOT_2PI - value).exp() for z in (lower, upper))
         slope = at_lower - at_upper
         curvature = slope.square() + upper * at_upper - lower * at_lower
-        return Terms(value.sum(), slope, curvature.clamp(0, 1)[None])
+        return Terms(value[0], slope, curvature.clamp(0, 1)[None])
 
 
 class LearnedProbit(Probit):
@@ -142,5 +146,5 @@ class Gaussian(Likelihood):
     def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms:
         precision, misfit = (-parameters).exp(), y - f
         slope = precision * misfit
-        value = -(slope * misfit + parameters).sum() / 2 - len(y) * _LOG_ROOT_2PI
+        value = -(slope * misfit + parameters)[0] / 2 - _LOG_ROOT_2PI
         return Terms(value, slope, precision.expand(1, 1, len(y)))

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from cwtorch.scm.gp.factor import blocks, whiten
+from cwtorch.scm.gp.factor import blocks, power
 from cwtorch.scm.gp.kernels import Kernel, covariance, variance
 from cwtorch.scm.gp.laplace import Laplace
+from cwtorch.scm.gp.variational import refined
 
 JOINT_POINTS = 8
 """Up to this many inputs are drawn with their exact joint law."""
@@ -25,41 +27,55 @@ class Belief(NamedTuple):
 class Posterior:
     """All that queries need; its size does not grow with the training rows.
 
+    With k(x) the covariances of x with the pivots, latent a has mean `weights`[a]·k(x), and its covariance with
+    latent b at x′ is δ_ab k(x, x′) − (`projection`[a] k(x))·(`projection`[b] k(x′)).
+
     Attributes:
-        pivots: (m,D) inputs, and `root` the Cholesky factor of their covariance.
-        weights: (L,m) the mode, and `spread` (Lm,Lm) the inverse of the Cholesky factor of its precision.
-        parameters: (P,) of the likelihood. If Q = P they are uncertain, and else Q = 0: Q standard normals
-            move them through `parameter_loadings` (P,Q), and the mode through `weight_loadings` (Q,Lm).
+        pivots: (m,D) inputs.
+        weights, projection: (L,m) and (L,Lm,m).
+        parameters: (P,) of the likelihood. If they are uncertain Q = P, and else Q = 0: Q standard normals move
+            them through `parameter_loadings` (P,Q), and the weights through `weight_loadings` (L,Q,m).
+        evidence: the log marginal likelihood.
         left_out: the most prior variance that the factor misses at a training row, over the noise variance.
+        refined: whether Laplace's Gaussian was a poor fit, and gave way to the variational one.
     """
 
     kernel: Kernel
     pivots: Tensor
-    root: Tensor
     weights: Tensor
-    spread: Tensor
+    projection: Tensor
     parameters: Tensor
     parameter_loadings: Tensor
     weight_loadings: Tensor
     evidence: Tensor
     left_out: Tensor
+    refined: Tensor
 
     @classmethod
-    def of(cls, fit: Laplace, kernel: Kernel, x: Tensor) -> "Posterior":
-        loadings, response = x.new_zeros(len(fit.parameters), 0), x.new_zeros(len(fit.parameters), len(fit.root))
-        if (prior := fit.likelihood.precision(fit.parameters)) is not None:
+    def of(cls, laplace: Laplace, kernel: Kernel, x: Tensor) -> "Posterior":
+        fit, (latents, rank), count = refined(laplace), laplace.weights.shape, len(laplace.parameters)
+        loadings, response = x.new_zeros(count, 0), x.new_zeros(count, latents * rank)
+        if (prior := laplace.likelihood.precision(fit.parameters)) is not None:
             loadings, response = fit.parameter_posterior(prior)
+        values, axes = torch.linalg.eigh(fit.precision)
+        explained = axes.T * (1 - 1 / values.clamp_min(1)).sqrt()[:, None]  # a root of I − A⁻¹
+
+        def on_pivots(on_features: Tensor) -> Tensor:
+            parts = on_features.unflatten(1, (latents, rank)).transpose(0, 1)
+            solved: Tensor = torch.linalg.solve_triangular(fit.factor.root, parts, upper=False, left=False)
+            return solved.contiguous()
+
         return cls(
             kernel.eval(),
             x[fit.factor.pivots],
-            fit.factor.root.contiguous(),
-            fit.weights,
-            whiten(fit.root, torch.eye(len(fit.root), dtype=x.dtype, device=x.device)).contiguous(),
+            on_pivots(fit.weights.view(1, -1))[:, 0],
+            on_pivots(explained),
             fit.parameters,
             loadings,
-            loadings.T @ response,
-            x.new_tensor(fit.evidence),
-            fit.factor.left_out.max() / fit.likelihood.noise(fit.parameters),
+            on_pivots(loadings.T @ response),
+            x.new_tensor(laplace.evidence),
+            fit.factor.left_out.max() / laplace.likelihood.noise(fit.parameters),
+            torch.tensor(fit is not laplace, device=x.device),
         )
 
     def tensors(self) -> dict[str, Tensor]:
@@ -67,7 +83,7 @@ class Posterior:
 
     def normals(self, points: int) -> int:
         """Z: how many standard normals make one draw at this many inputs. The last Q move the parameters."""
-        return min(points, JOINT_POINTS) * len(self.weights) + len(self.weight_loadings)
+        return min(points, JOINT_POINTS) * len(self.weights) + self.weight_loadings.shape[1]
 
     @torch.no_grad()
     def belief(self, x: Tensor) -> Belief:
@@ -80,43 +96,38 @@ class Posterior:
         parts = [self._belief(x[rows]) for rows in blocks(len(x), width)]
         return Belief(*(torch.cat(part) for part in zip(*parts, strict=True)))
 
+    def _project(self, x: Tensor) -> Tensor:
+        """(B,J,L,1+Q+Lm) the mean, its loadings on the parameters' normals, and the projection."""
+        flat = x.transpose(0, 1).flatten(0, 1)
+        # A factual input repeats for each draw of a mediator, and a set value for each row.
+        new = pad((flat[1:] != flat[:-1]).any(-1), (1, 0), value=True)
+        maps = torch.cat([self.weights[:, None], self.weight_loadings, self.projection], 1)
+        mapped = covariance(self.kernel, self.pivots, flat[new]).T @ maps.flatten(0, 1).T
+        if len(mapped) < len(flat):
+            mapped = mapped.index_select(0, new.cumsum(0) - 1)
+        return mapped.view(x.shape[1], len(x), len(maps), -1).transpose(0, 1)
+
     def _belief(self, x: Tensor) -> Belief:
-        (batch, points, _), (latents, rank) = x.shape, self.weights.shape
-        flat = x.flatten(0, 1)
-        phi = whiten(self.root, covariance(self.kernel, self.pivots, flat)).T.contiguous()
-        mean = (phi @ self.weights.T).view(batch, points, latents)
-        moved = (phi @ self.weight_loadings.view(-1, rank).T).view(batch, points, -1, latents).mT
-        lifted = phi @ self.spread.view(-1, latents, rank).permute(2, 1, 0).flatten(1)
-        lifted = lifted.view(batch, points, latents, -1)
+        (batch, points, _), latents = x.shape, len(self.weights)
+        mean, moved, explained = self._project(x).tensor_split([1, 1 + self.weight_loadings.shape[1]], -1)
         eye = torch.eye(latents, dtype=x.dtype, device=x.device)
-        prior = variance(self.kernel, flat).view(batch, points, 1, 1)
-        phi = phi.view(batch, points, rank)
-        rest = _products(lifted, lifted) + (prior - phi.square().sum(-1)[..., None, None]) * eye
+        prior = variance(self.kernel, x.flatten(0, 1)).reshape(batch, points, 1, 1)
+        rest = prior * eye - _products(explained, explained)
 
         # A pivoted Cholesky factorisation for each row, a block of L columns at a time.
         loadings = x.new_zeros(batch, points, latents, 0)
-        pivot = x.new_zeros(batch, dtype=torch.long)
-        row = torch.arange(batch, device=x.device)
+        row = torch.arange(batch, device=x.device)[:, None]
+        at: tuple[Tensor | slice, ...] = slice(None), slice(1)
         for _ in range(min(points, JOINT_POINTS) - 1):
-            at = row[:, None], pivot[:, None]
-            left_out = covariance(self.kernel, x[at], x).mT - (phi * phi[at]).sum(-1, keepdim=True)
-            cross = _products(lifted, lifted[at]) + left_out[..., None] * eye - _products(loadings, loadings[at])
-            column = _products(cross, _power(rest[at], -0.5, 1e-12 * prior[at]))
+            cross = covariance(self.kernel, x[at], x).mT[..., None] * eye
+            cross = cross - _products(explained, explained[at]) - _products(loadings, loadings[at])
+            column = _products(cross, power(rest[at], -0.5, 1e-12 * prior[at]))
             loadings = torch.cat([loadings, column], -1)
             rest = rest - _products(column, column)
-            pivot = rest.diagonal(0, -2, -1).sum(-1).argmax(1)
-        return Belief(mean, torch.cat([loadings, _power(rest, 0.5, 1e-12 * prior), moved], -1))
+            at = row, rest.diagonal(0, -2, -1).sum(-1).argmax(1, keepdim=True)
+        return Belief(mean[..., 0].clone(), torch.cat([loadings, power(rest, 0.5, 1e-12 * prior), moved], -1))
 
 
 def _products(first: Tensor, second: Tensor) -> Tensor:
     """first @ second.mT. Batched products of single rows are faster written out."""
     return (first * second).sum(-1, keepdim=True) if first.shape[-2] == 1 else first @ second.mT
-
-
-def _power(matrices: Tensor, exponent: float, floor: Tensor) -> Tensor:
-    """A power of symmetric matrices, with eigenvalues up to `floor` taken for rounding and dropped."""
-    if matrices.shape[-1] == 1:
-        return torch.where(matrices > floor, matrices.pow(exponent), 0)
-    values, axes = torch.linalg.eigh(matrices)
-    result: Tensor = (axes * torch.where(values[..., None, :] > floor, values[..., None, :] ** exponent, 0)) @ axes.mT
-    return result

@@ -63,7 +63,6 @@ class Search:
 
     Args:
         groups: (D,) for a named kernel, the parent of each column. A parent's columns share a length scale.
-        ceiling: the largest output scale to consider.
     """
 
     def __init__(
@@ -73,7 +72,6 @@ class Search:
         tolerance: float,
         max_rank: int,
         groups: Tensor | None,
-        ceiling: float = math.inf,
     ) -> None:
         self.kernel, self.likelihood, self.tolerance, self.groups = kernel, likelihood, tolerance, groups
         self.max_rank = min(max_rank, _MOST_WEIGHTS // likelihood.latents)
@@ -84,10 +82,7 @@ class Search:
                 tied = groups if name.endswith("raw_lengthscale") else None
                 index = torch.arange(raw.numel(), device=raw.device) if tied is None else tied
                 self.slots.append(_Slot(raw, constraint, len(self.bounds) + index.view(raw.shape)))
-                low, high = self.slots[-1].bounds()
-                if name.endswith("raw_outputscale"):
-                    high = max(low, min(high, math.log(ceiling)))
-                self.bounds += [(low, high)] * (int(index.max()) + 1)
+                self.bounds += [self.slots[-1].bounds()] * (int(index.max()) + 1)
 
     def run(self, x: Tensor, y: Tensor) -> Laplace:
         # SciPy's small calls would wake its own BLAS threads, which then spin against torch's.

@@ -1,0 +1,185 @@
+"""The low-rank Laplace machinery against dense formulas, scikit-learn and finite differences."""
+
+import gpytorch
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+
+from cwtorch import scm
+from cwtorch.scm.gp import factor, kernels, likelihoods
+from cwtorch.scm.gp.laplace import find_mode
+from cwtorch.scm.gp.posterior import Posterior
+
+LIKELIHOODS = {
+    "logistic": likelihoods.Logistic(),
+    "softmax": likelihoods.Softmax(3),
+    "probit": likelihoods.Probit([-0.5, 0.5]),
+    "learned": likelihoods.LearnedProbit(3, anchor=1),
+    "gaussian": likelihoods.Gaussian(),
+}
+
+
+def problem(name, n=40):
+    x = torch.randn(n, 2, dtype=torch.float64)
+    y = torch.bucketize(x[:, 0] * x[:, 1] + x[:, 0] + torch.randn(n), torch.tensor([-0.5, 0.5]))
+    y = {"logistic": y.clamp_max(1), "gaussian": y.double()}.get(name, y)
+    return x, y, kernels.named("rbf", 2, n), LIKELIHOODS[name]
+
+
+def laplace(x, y, kernel, likelihood, parameters, hint=None, rank=512):
+    return find_mode(factor.factorise(kernel, x, 1e-11, rank, hint), likelihood, y, parameters, None)
+
+
+def fitted(node, table):
+    return scm.CausalModel({"a": scm.Root(), "b": scm.Root(), "y": node}).fit(table)
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(-2, 2, (2, 150))
+    scores = np.stack([1.5 * np.sin(1.5 * a), a * b, np.cos(2 * b) + a / 2], 1)
+    return pd.DataFrame({"a": a, "b": b, "y": (scores + rng.gumbel(size=(150, 3))).argmax(1)})
+
+
+@pytest.mark.parametrize(("tolerance", "max_rank"), [(1e-2, 512), (1e-8, 512), (1e-8, 20)])
+def test_the_factor_reports_its_true_error(tolerance, max_rank, monkeypatch, device):
+    monkeypatch.setattr(factor, "_BLOCK", 5000)
+    x = torch.randn(300, 2, dtype=torch.float64, device=device).repeat(2, 1)
+    found = factor.factorise(kernels.named("rbf", 2, 600).to(device), x, tolerance, max_rank, None)
+    error = 2 * (-torch.cdist(x, x).square() / 2).exp() - found.features.T @ found.features
+    assert error.abs().max().item() == pytest.approx(found.left_out.max().item(), abs=1e-11)
+    assert len(found.pivots) == 20 if max_rank == 20 else found.left_out.max() <= tolerance
+    assert len(found.pivots) < 200
+
+
+@pytest.mark.parametrize("rank", [8, 512])
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_the_evidence_gradient_matches_finite_differences(name, rank, monkeypatch):
+    monkeypatch.setattr(factor, "_BLOCK", 25 * min(rank, 40))
+    x, y, kernel, likelihood = problem(name)
+    parameters = likelihood.start(y)
+    fit = laplace(x, y, kernel, likelihood, parameters, rank=rank)
+    own = fit.backward(kernel, x)
+    for value, gradient in [(parameters, own), *((p.data, p.grad) for p in kernel.parameters())]:
+        direction, ends = 1e-3 * torch.randn_like(value), []
+        for step in (1, -2):
+            value += step * direction
+            ends.append(laplace(x, y, kernel, likelihood, parameters, fit.factor.pivots, rank).evidence)
+        value += direction
+        assert (gradient * direction).sum().item() == pytest.approx((ends[0] - ends[1]) / 2, rel=2e-3, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", ["softmax", "learned"])
+def test_beliefs_match_dense_laplace_by_autograd(name):
+    """The oracle holds C independent scores, or latents and cutpoints, at training and test inputs at once."""
+    x, y, kernel, likelihood = problem(name, n=30)
+    test, softmax = torch.randn(5, 2, dtype=torch.float64) * 1.5, name == "softmax"
+    both = torch.cat([x, test])
+    root = torch.linalg.cholesky(2 * (-torch.cdist(both, both).square() / 2).exp() + 1e-11 * torch.eye(35))
+
+    def latents(z):
+        return z.view(3, 35) @ root.T if softmax else (z[2:] @ root.T)[None]
+
+    def loss(z):
+        f = latents(z)[:, :30]
+        if softmax:
+            return torch.nn.functional.cross_entropy(f.T, y, reduction="sum") + z.square().sum() / 2
+        cuts = torch.stack([z.new_tensor(-50), z[1] - z[0].exp(), z[1], z.new_tensor(50)])
+        mass = torch.special.ndtr(cuts[y + 1] - f) - torch.special.ndtr(cuts[y] - f)
+        return -mass.log().sum() + (z[0] ** 2 / 4 + z[1] ** 2 / 100 + z[2:].square().sum()) / 2
+
+    def wanted(z):  # what the outcome's law depends on
+        return (latents(z)[:, 30:] - (latents(z)[:, 30:].mean(0) if softmax else z[1])).flatten()
+
+    z = torch.zeros(105 if softmax else 37, dtype=torch.float64)
+    for _ in range(8):
+        hessian = torch.autograd.functional.hessian(loss, z, vectorize=True)
+        z = z - torch.linalg.solve(hessian, torch.autograd.functional.jacobian(loss, z))
+    slopes = torch.autograd.functional.jacobian(wanted, z)
+
+    fit = laplace(x, y, kernel, likelihood, z[:0] if softmax else z[:2])
+    posterior = Posterior.of(fit, kernel, x)
+    mean, loadings = (part[0].transpose(0, 1) for part in posterior.belief(test[None]))
+    if softmax:
+        mean, loadings = (torch.tensordot(likelihoods.contrasts(part), part, 1) for part in (mean, loadings))
+        assert fit.evidence == pytest.approx((-loss(z) - hessian.logdet() / 2).item(), abs=1e-6)
+    else:
+        mean = mean - z[1]
+        loadings[..., -2:] -= posterior.parameter_loadings[1]
+    loadings = loadings.flatten(0, 1)
+    torch.testing.assert_close(mean.flatten(), wanted(z), rtol=0, atol=1e-4)
+    torch.testing.assert_close(loadings @ loadings.T, slopes @ hessian.inverse() @ slopes.T, rtol=0, atol=1e-4)
+
+
+def test_past_the_joint_limit_each_input_keeps_its_law_with_the_factual_one():
+    x, y, kernel, likelihood = problem("logistic")
+    posterior = Posterior.of(laplace(x, y, kernel, likelihood, x[0, :0]), kernel, x)
+    test = 2 * torch.randn(20, 2, dtype=torch.float64)
+    many = posterior.belief(test[None]).loadings[0, :, 0]
+    pairs = posterior.belief(torch.stack([test[:1].expand(20, 2), test], 1)).loadings[:, :, 0]
+    torch.testing.assert_close(many @ many[0], (pairs[:, 0] * pairs[:, 1]).sum(-1))
+    torch.testing.assert_close(many.square().sum(-1), pairs[:, 1].square().sum(-1))
+
+
+def test_one_vs_rest_matches_scikit_learn(table):
+    peer = GaussianProcessClassifier(ConstantKernel() * RBF([1.0, 1.0])).fit(table[["a", "b"]], table["y"])
+    model = fitted(scm.Nominal(["a", "b"]), table)
+    wanted = [each.log_marginal_likelihood_value_ for each in peer.base_estimator_.estimators_]
+    assert model.summary()["evidence"].tolist() == pytest.approx(wanted, abs=1e-3)
+    probs = model.observational(table, draws=512)["y"].probs.numpy()
+    assert np.abs(probs - peer.predict_proba(table[["a", "b"]])).mean() < 0.005
+
+
+def test_regression_matches_scikit_learn_in_the_users_units(table):
+    table = table.assign(y=50 + 10 * (np.sin(2 * table["a"]) + table["b"] ** 2 + table["y"] / 4))
+    model, x = fitted(scm.Continuous(["a", "b"]), table), table[["a", "b"]].to_numpy()
+    centre = table["y"].median()
+    peer = GaussianProcessRegressor(ConstantKernel(500) * RBF([1.0, 1.0]) + WhiteKernel(5))
+    peer.fit(x, table["y"] - centre)
+    found = model.summary().iloc[0]
+    assert found["evidence"] == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-3)
+    assert [found["length a"], found["length b"]] == pytest.approx(peer.kernel_.k1.k2.length_scale, rel=0.02)
+    mean, std = peer.predict(x, return_std=True)
+    answer = model.observational(table, draws=1024)["y"]
+    np.testing.assert_allclose(answer.mean, mean + centre, atol=0.02)
+    np.testing.assert_allclose(answer.std, std, rtol=0.01)
+
+    # A new row's own outcome informs f before its noise is carried over.
+    row = pd.DataFrame({"a": [2.3], "b": [2.3], "y": [110.0]})
+    seen = GaussianProcessRegressor(peer.kernel_, optimizer=None)
+    seen.fit(np.vstack([x, [2.3, 2.3]]), np.append(table["y"], 110) - centre)
+    before, after = seen.predict([[2.3, 2.3], [0.0, 2.3]])
+    found = model.counterfactual(row, {"a": 0.0}, draws=1024)["y"].mean.item()
+    assert found == pytest.approx(110 + after - before, abs=0.1)
+
+
+def test_a_gpytorch_kernel_is_copied_and_reaches_the_named_kernels_optimum(table):
+    table = table.assign(y=table["y"] == 1)
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(1.5, ard_num_dims=2))
+    given, named = (fitted(scm.Binary(["a", "b"], kernel=each), table) for each in (kernel, "matern32"))
+    assert given.summary()["evidence"][0] == pytest.approx(named.summary()["evidence"][0], abs=1e-3)
+    assert not any(parameter.any() for parameter in kernel.parameters())
+
+
+def test_a_kernels_priors_constraints_and_frozen_parameters_hold(table):
+    base = gpytorch.kernels.RBFKernel(lengthscale_prior=gpytorch.priors.NormalPrior(3.0, 0.01))
+    kernel = gpytorch.kernels.ScaleKernel(base, outputscale_constraint=gpytorch.constraints.Interval(0.01, 0.02))
+    kernel += gpytorch.kernels.LinearKernel().requires_grad_(False)
+    scaled, linear = fitted(scm.Ordinal(["a", "b"], kernel=kernel), table).mechanisms["y"].posteriors[0].kernel.kernels
+    assert scaled.base_kernel.lengthscale.item() == pytest.approx(3, abs=0.01)
+    assert 0.0099 < scaled.outputscale.item() < 0.0201
+    assert linear.raw_variance.item() == 0
+
+
+def test_many_rows_recover_a_wiggly_score_and_the_cutpoint_gap():
+    rng = np.random.default_rng(1)
+    a, b = rng.uniform(-2, 2, (2, 5000))
+    table = pd.DataFrame({"a": a, "b": b, "y": np.digitize(np.sin(6 * a) + rng.normal(size=5000), [-0.5, 0.5])})
+    model = fitted(scm.Ordinal(["a", "b"], max_rank=128), table)
+    found = model.summary().iloc[0]
+    assert found["within_tolerance"] and found["length a"] < 0.6 and found["length b"] > 10
+    assert model.mechanisms["y"].cutpoints.diff().item() == pytest.approx(1, abs=0.06)

@@ -132,7 +132,7 @@ def confidence(device):
     return Contest(product, {"linprog loop": linprog_loop}, agree)
 
 
-# A peer is left out where it needs minutes: cvxpy beyond K = 10,000, and POT on a 0/1 payoff at K = 100,000.
+# To keep the suite short, cvxpy stops at K = 10,000 in order, and POT on a 0/1 payoff at K = 10,000.
 CASES = {
     f"band K={states} {payoff}{' shuffled' * shuffled}": partial(
         large,
@@ -149,6 +149,7 @@ CASES = {
 CASES |= {
     "bell-shaped K=10000 random": partial(large, states=10_000, payoff="random", smooth=True),
     "bell-shaped K=10000 0/1": partial(large, states=10_000, payoff="0/1", smooth=True),
+    "bell-shaped K=100000 0/1": partial(large, states=100_000, payoff="0/1", smooth=True, pot=False),
     "width 1 K=20000 random": partial(large, states=20_000, payoff="random", width=1),
     "width 50 K=3000 random": partial(large, states=3000, payoff="random", width=50),
     "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),

@@ -180,10 +180,7 @@ def with_marginals(
 ) -> tuple[Query, Tensor, float]:
     """A query, its marginals (B,N) with their graph, and the mass that their rounding can misplace."""
     (law0, rounding0), (law1, rounding1) = _inputs.marginal("mu0", mu0), _inputs.marginal("mu1", mu1)
-    regimes, device = (
-        {"mu0": tuple(law0.shape), "mu1": tuple(law1.shape)},
-        _inputs.device_of(mu0, mu1, payoff),
-    )
+    regimes, device = {"mu0": law0.shape, "mu1": law1.shape}, _inputs.device_of(mu0, mu1, payoff)
     query = Query(regimes, payoff, relation, budget, device, given, constraints)
     return query, query.side_by_side(law0, law1), rounding0 + rounding1
 

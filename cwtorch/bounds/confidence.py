@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.bounds import _inputs, payoffs
+from cwtorch.bounds._eager import eager
 from cwtorch.bounds._flow import ROUNDING
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses
@@ -59,6 +60,7 @@ class Compatibility:
     deficiency: Tensor
 
 
+@eager
 def confidence_bounds(
     counts0: Any,
     counts1: Any,
@@ -115,6 +117,7 @@ def confidence_bounds(
     return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, deficiency, level, method)
 
 
+@eager
 def compatibility(
     counts0: Any, counts1: Any, relation: Relation, budget: Any = 0.0, alpha: float = 0.05
 ) -> Compatibility:

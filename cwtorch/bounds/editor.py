@@ -9,6 +9,7 @@ import torch
 
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._certificate import TOLERANCE
+from cwtorch.bounds._eager import eager
 from cwtorch.bounds._inputs import Floats
 from cwtorch.bounds.calibration import clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
@@ -45,6 +46,7 @@ class EditorCheck:
     caveat: str | None
 
 
+@eager
 def check_editor(
     features0: Any, features1: Any, payoff: Any, bounds: SharpBounds | ConfidenceBounds, alpha: float = 0.05
 ) -> EditorCheck:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import certify
+from cwtorch.bounds._eager import eager
 from cwtorch.bounds._program import Answer
 from cwtorch.bounds._query import Query, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
 from cwtorch.bounds._solve import Solver
@@ -87,7 +88,7 @@ class CouplingLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.relation}, smoothing={self.smoothing}, budget={self.budget}, maximize={self.maximize}"
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @eager
     def forward(self, mu0: Any, mu1: Any, payoff: Any) -> Tensor:
         """(...,K₀,K₁) plans, in the inputs' dtype and on their device. Arguments are as for `sharp_bounds`.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import TOLERANCE
+from cwtorch.bounds._eager import eager
 from cwtorch.bounds._query import Assumptions, Constraint, Query, refuse_large_batch, with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.hall import require_feasible
@@ -82,6 +83,7 @@ class _Envelope(torch.autograd.Function):
         return *(pulled(slope) if need else None for need, slope in needed), None, None, None
 
 
+@eager
 def sharp_bounds(
     mu0: Any,
     mu1: Any,

@@ -60,6 +60,17 @@ def test_infeasible_items_raise_or_are_flagged(device):
     assert mu1.grad[0].any() and not mu1.grad[1].any()
 
 
+def test_bounds_and_plans_work_inside_compiled_code():
+    layer = cw.CouplingLayer(Relation.band(3, 1))
+
+    def loss(payoff):
+        return cw.sharp_bounds(MU0, MU1, 2 * payoff).lower + layer(MU0, MU1, payoff).square().sum()
+
+    payoff = torch.rand(3, 3, requires_grad=True)
+    found, expected = (torch.autograd.grad(f(payoff), payoff) for f in (torch.compile(loss, backend="eager"), loss))
+    torch.testing.assert_close(found, expected)
+
+
 def test_is_built_once_and_survives_what_modules_undergo():
     layer = cw.CouplingLayer(Relation.band(3, 1))
     with torch.inference_mode():

@@ -6,6 +6,7 @@ from cwtorch.audit.costs import regional_costs
 from cwtorch.audit.explanation import Explanation, explain
 from cwtorch.audit.nerve import Nerve
 from cwtorch.audit.perceptual import FeatureDistance
+from cwtorch.audit.projection import project
 from cwtorch.audit.roles import Roles, grid
 from cwtorch.audit.verdict import Verdict, certify
 
@@ -20,5 +21,6 @@ __all__ = [
     "certify",
     "explain",
     "grid",
+    "project",
     "regional_costs",
 ]

@@ -32,6 +32,11 @@ class Batch(NamedTuple):
         """(B,Q) flags on the witnesses of each pair's requested action."""
         return None if self.action is None else self.action[:, None] == self.atlas.owner_indices(self.action.device)
 
+    def take(self, rows: slice | Tensor) -> "Batch":
+        """Some pairs of the batch."""
+        free, action = (None if each is None else each[rows] for each in (self.free, self.action))
+        return Batch(self.atlas, self.source[rows], self.edited[rows], self.roles[rows], free, action)
+
     def parts(self, renders: bool = False) -> Iterator["Batch"]:
         """The batch in pieces small enough that memory does not grow with its size. A loss, too, may render."""
         atlas, (pairs, channels, _, _) = self.atlas, self.edited.shape
@@ -44,6 +49,4 @@ class Batch(NamedTuple):
             return
         # One split has one backward pass, where each slice would allocate a gradient for the whole batch.
         for index, (source, edited) in enumerate(zip(self.source.split(size), self.edited.split(size), strict=True)):
-            rows = slice(index * size, (index + 1) * size)
-            free, action = (None if each is None else each[rows] for each in (self.free, self.action))
-            yield Batch(atlas, source, edited, self.roles[rows], free, action)
+            yield self.take(slice(index * size, (index + 1) * size))._replace(source=source, edited=edited)

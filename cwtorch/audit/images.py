@@ -78,6 +78,17 @@ def may_sync(sync: bool, tensor: Tensor) -> bool:
     return sync and eager() and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def check_range(name: str, images: Tensor, value_range: Range) -> None:
+    """Raise if a finite value of `images` is far outside the range. An audit checks this as it reads."""
+    if images.dtype == torch.uint8:
+        return
+    low, span = scale_of(images, value_range)
+    parts = images.split(max((1 << 22) // images[0].numel(), 1))
+    reach = torch.cat([(part.float() - low - span / 2).nan_to_num(0, 0, 0).abs().flatten(1).amax(1) for part in parts])
+    if (stray := reach > (0.5 + SLACK) * span).any():
+        raise range_error(stray, {name: images}, value_range)
+
+
 def range_error(stray: Tensor, images: dict[str, Tensor], value_range: Range) -> InputError:
     """Say which of `images` put the first `stray` pair far outside the range."""
     pair, findings = int(stray.byte().argmax()), []

@@ -111,7 +111,8 @@ class Roles:
         """The roles of some pairs of the batch. Shared roles give themselves."""
         if self._members is None or len(self._members) == 1:
             return self
-        return Roles(self._count, self._names, None, self._members[[pairs] if isinstance(pairs, int) else pairs])
+        rows = pairs.to(self._members.device) if isinstance(pairs, Tensor) else pairs
+        return Roles(self._count, self._names, None, self._members[[rows] if isinstance(rows, int) else rows])
 
     __iter__ = None  # or Python would iterate with __getitem__, for ever
 
@@ -130,7 +131,7 @@ class Roles:
             raise InputError(f"roles are for {size} images, but these are {height}×{width}. Resize one, or use a grid.")
         if len(self._members) not in (1, pairs):
             raise InputError(
-                f"roles are for {len(self._members)} images, but there are {pairs}. Pass one set per pair, or one for all."
+                f"roles are for {len(self._members)} images, not {pairs}. Pass one set per pair, or one for all."
             )
 
     def layout(self, height: int, width: int, device: torch.device) -> Layout:
@@ -144,7 +145,7 @@ class Roles:
         if members.dim() == 3:
             found = boxes_op(members, self._count)
             return Layout(members, found[..., :4].contiguous(), False, found[..., 4])
-        weights = members.view(torch.uint8) if members.dtype == torch.bool and eager() else members
+        weights = as_numbers(members)
         extents = [*_extent(weights.amax(3) > 0), *_extent(weights.amax(2) > 0)]
         return Layout(members, torch.stack(extents, 2).int(), False, None)
 
@@ -185,6 +186,13 @@ def _grid_layout(rows: int, columns: int, height: int, width: int, device: torch
     boxes = torch.stack(torch.broadcast_tensors(ys[:-1, None], ys[1:, None], xs[:-1], xs[1:]), 2)
     area = ys.diff()[:, None] * xs.diff()
     return Layout((row[:, None] * columns + column)[None], boxes.view(1, -1, 4), True, area.view(1, -1))
+
+
+def as_numbers(masks: Tensor) -> Tensor:
+    """Flags as bytes, which torch reduces many times faster; weights as they are."""
+    if masks.dtype != torch.bool:
+        return masks
+    return masks.view(torch.uint8) if eager() else masks.to(torch.uint8)
 
 
 def _extent(present: Tensor) -> tuple[Tensor, Tensor]:

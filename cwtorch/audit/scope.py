@@ -7,10 +7,12 @@ from torch import Tensor
 
 from cwtorch.atlas.base import Atlas
 from cwtorch.audit.images import check_device
-from cwtorch.audit.roles import Layout, Roles
+from cwtorch.audit.roles import Layout, Roles, as_numbers, grid
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.op import costs_op
+
+_WHOLE = grid(1, 1)
 
 
 class Scope(NamedTuple):
@@ -64,7 +66,7 @@ def grown(mask: Tensor, margin: int) -> Tensor:
 
 def _weigh(layout: Layout, keep: Tensor, dtype: torch.dtype) -> Tensor:
     """Each role's weight (R,M) on the pixels `keep`: their absolute error against black."""
-    image = keep.to(torch.uint8).expand(_larger(keep, layout.members), -1, -1)[:, None]
+    image = as_numbers(keep).expand(_larger(keep, layout.members), -1, -1)[:, None]
     black = image.new_zeros(image.shape[3]).expand(image.shape[0], 1, *image.shape[1:])
     ones = image.new_ones(1, layout.boxes.shape[1], dtype=dtype)
     members, boxes, table, _ = layout
@@ -85,7 +87,7 @@ def _unmasked(
     members, known = layout.members, None if atlas is None else atlas.known(height, width, device)
     keep = None if known is None else known[None]
     if not layout.table:
-        covered = members >= 0 if members.dim() == 3 else members.amax(1) > 0
+        covered = members >= 0 if members.dim() == 3 else as_numbers(members).amax(1).bool()
         keep = covered if keep is None else covered & keep
     if layout.area is not None:
         return layout, keep, layout.area.to(dtype)
@@ -116,7 +118,7 @@ def scope_of(
         weight = full if free is None and (atlas is None or atlas.source_dims == 5) else _weigh(layout, keep, dtype)
         # A sliver's mean is noise, so it is diluted as if the role kept `min_support` of its weight.
         support = torch.where(weight > 0, torch.maximum(weight, min_support * full), 1)
-        pixels = weight.sum(1) if layout.area is not None else keep.sum((1, 2)).to(dtype)
+        pixels = weight.sum(1) if layout.area is not None else _weigh(_WHOLE.layout(*key[1:4]), keep, dtype)[:, 0]
         return Scope(layout, keep, support, weight > 0, pixels / (height * width))
 
     return roles.memo.get((*key, min_support), build) if free is None else build()

@@ -5,9 +5,9 @@ goes in as a `spec`, a constant of the kernel. The caller keeps the tensor alive
 """
 
 import operator
-from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
@@ -20,6 +20,8 @@ from cwtorch_kernels.simd import LANES, Vector, call, repeat
 
 View = tuple[int, ...]
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_NUMPY = {getattr(torch, name): np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64")}
+_NUMPY[torch.bfloat16] = np.dtype("int16")
 _REALS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 
@@ -31,7 +33,12 @@ def view(tensor: Tensor | None, dims: int = 1) -> View:
     return (tensor.data_ptr(), size, *strides(tensor))
 
 
-@cache
+def empty(shape: Any, dtype: torch.dtype) -> Tensor:
+    """Uninitialised memory from NumPy. It is quicker to get than torch's when small, and in huge pages when large."""
+    tensor = torch.from_numpy(np.empty(shape, _NUMPY[dtype]))
+    return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
+
+
 def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1) -> str:
     """Memory holds `stored`, the kernel sees `working`, and a vector's lanes lie `step` elements apart."""
     return f"{stored}:{working or stored}:{step}".replace("torch.", "").replace("bool", "uint8")
@@ -143,11 +150,17 @@ def _set(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @intrinsic
+def length(context: Any, memory: Any) -> Any:
+    return types.int64(memory), lambda _, builder, __, values: builder.extract_value(values[0], 1)
+
+
+@intrinsic
 def load(context: Any, memory: Any, index: Any) -> Any:
-    """The vector at `index`, unchecked: for scratch memory that is padded."""
+    """The vector at `index`, unchecked: all LANES steps from there must lie in the buffer."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _decoded(context, builder, memory, builder.load(_address(builder, *values, LANES), align=1))
+        value = builder.load(_address(builder, *values, LANES * memory.step), align=1)
+        return _decoded(context, builder, memory, _every(builder, value, 0, memory.step))
 
     return Vector(memory.dtype)(memory, types.int64), generate
 
@@ -178,16 +191,18 @@ def fetch(context: Any, memory: Any, index: Any) -> Any:
 def neighbours(context: Any, memory: Any, base: Any, offsets: Any) -> Any:
     """The vectors at `base + offsets` and one element further on, unchecked. A lane takes one load."""
     result = types.UniTuple(Vector(memory.dtype), 2)
-    pair = ir.IntType(16 * getattr(torch, memory.stored).itemsize)
+    pair = ir.DoubleType() if memory.stored == "float32" else ir.IntType(16 * getattr(torch, memory.stored).itemsize)
+    order = (0, 1, 4, 5, 2, 3, 6, 7)  # its own inverse; in this order no shuffle crosses a register's halves
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start, words = _address(builder, values[0], values[1]), ir.VectorType(pair, LANES)(None)
-        for lane in map(_I32, range(LANES)):
-            pointer = builder.gep(start, [builder.zext(builder.extract_element(values[2], lane), _I64)])
+        for slot, lane in enumerate(order):
+            pointer = builder.gep(start, [builder.zext(builder.extract_element(values[2], _I32(lane)), _I64)])
             word = builder.load(builder.bitcast(pointer, pair.as_pointer()), align=1)
-            words = builder.insert_element(words, word, lane)
+            words = builder.insert_element(words, word, _I32(slot))
         both = builder.bitcast(words, ir.VectorType(memory.element, 2 * LANES))
-        sides = [_decoded(context, builder, memory, _every(builder, both, side, 2)) for side in (0, 1)]
+        picks = [ir.VectorType(_I32, LANES)([2 * slot + side for slot in order]) for side in (0, 1)]
+        sides = [_decoded(context, builder, memory, builder.shuffle_vector(both, both, each)) for each in picks]
         return context.make_tuple(builder, result, sides)
 
     return result(memory, types.int64, offsets), generate

@@ -52,24 +52,25 @@ class Op(Generic[P, R]):
             self.custom.register_kernel(device, self._launch)
 
     def _launch(self, *arguments: Any) -> Any:
-        first = arguments[0]
-        if first.is_cpu:
+        if arguments[0].is_cpu:
             return _backend(self.package, "cpu", self.name)(*arguments)
-        with torch.cuda.device(first.device):  # Triton launches on the current device
+        with torch.cuda.device(arguments[0].device):  # Triton launches on the current device
             return _backend(self.package, "cuda", self.name)(*arguments)
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            return cast(R, self.custom(*arguments, **keywords))
-        if transformed():  # a custom op would give a forward derivative of zero, in silence
-            return self.reference(*arguments, **keywords)
-        first = cast(Tensor, arguments[0])
-        direct = (first.is_cpu or first.is_cuda) and not (keywords or torch._C._len_torch_dispatch_stack())
-        recording = torch.is_grad_enabled()
-        for argument in arguments:
-            if isinstance(argument, Tensor) and (
-                type(argument) is not Tensor or (recording and argument.requires_grad)
-            ):
-                direct = False
         # The dispatcher costs more than the whole audit of a small pair, so it is skipped when it has no work.
-        return cast(R, self._launch(*arguments) if direct else self.custom(*arguments, **keywords))
+        if eager() and not keywords and _plain(arguments):
+            return self._launch(*arguments)  # type: ignore[no-any-return]
+        if not torch.compiler.is_compiling() and transformed():  # or forward derivatives would be 0, in silence
+            return self.reference(*arguments, **keywords)
+        return cast(R, self.custom(*arguments, **keywords))
+
+
+def _plain(arguments: tuple[Any, ...]) -> bool:
+    """Whether a kernel can take these as they are. Only the first two arguments of an op can need a gradient."""
+    for argument in arguments[:2]:
+        if isinstance(argument, Tensor) and (
+            type(argument) is not Tensor or (argument.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return bool(arguments[0].is_cpu or arguments[0].is_cuda)

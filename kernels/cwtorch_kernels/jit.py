@@ -9,12 +9,14 @@ import ctypes
 import hashlib
 import os
 import sys
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,15 +92,29 @@ def run_with_scratch(
 ) -> None:
     """`run_ranges`, where `function` first takes the addresses of its own blocks of `sizes` 8-byte words."""
 
-    def share(start: int, stop: int) -> None:
-        memory = torch.empty(sum(sizes) + 8 * len(sizes), dtype=torch.int64, device="cpu")
-        addresses = [memory.data_ptr()]
-        for size in sizes[:-1]:
-            addresses.append(addresses[-1] + (size + 7) // 8 * 64)  # each begins a cache line
-        function(start, stop, tuple(addresses), *arguments)
+    if count and work < 2 * THREAD_WORK:
+        scratch = _kept_scratch(sizes, threading.get_ident())
+        function(0, count, scratch[0], *arguments)
+    elif count:
+        run_ranges(_with_scratch, count, work, function, sizes, arguments)
 
-    if count:
-        run_ranges(share, count, work)
+
+def _scratch(sizes: tuple[int, ...], thread: int = 0) -> tuple[tuple[int, ...], object]:
+    """The blocks' addresses, each at the start of a cache line, and the memory that must be held meanwhile."""
+    memory = np.empty(sum(sizes) + 8 * len(sizes), np.int64)
+    at, addresses = memory.ctypes.data, []
+    for size in sizes:
+        addresses.append(at + -at % 64)
+        at = addresses[-1] + 8 * size
+    return tuple(addresses), memory
+
+
+_kept_scratch = lru_cache(16)(_scratch)  # for small jobs, which take less time than an allocation
+
+
+def _with_scratch(start: int, stop: int, function: Callable[..., None], sizes: tuple[int, ...], arguments: Any) -> None:
+    scratch = _scratch(sizes)
+    function(start, stop, scratch[0], *arguments)
 
 
 @_Task

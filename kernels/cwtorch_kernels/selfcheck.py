@@ -10,6 +10,7 @@ from torch import Tensor
 from cwtorch_kernels.boxes.reference import label_boxes
 from cwtorch_kernels.certify.reference import certify
 from cwtorch_kernels.costs.reference import costs, costs_backward
+from cwtorch_kernels.screen.reference import screen
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 """Of a result's error, relative to its largest entry. Integers and flags must be equal."""
@@ -100,6 +101,20 @@ def _cost_problems(
         )
 
 
+def _screen_problem(roles: str, loss: str, dtype: torch.dtype, rand: Callable[..., Tensor]) -> Problem:
+    witnesses, candidates = (rand(*size, 2, 9, 13).to(dtype) for size in ((2, 3), (40,)))
+    members, boxes = _roles(roles, 2, 9, 13, rand)
+    keep = None if roles == "grid" else rand(2, 9, 13) < 0.8
+    ones, levels = torch.ones(1, 6, dtype=dtype), [1.0, 0.0, 0.0, 1.0]
+    typical = costs(candidates[:2], witnesses, None, members, boxes, keep, ones, None, loss, False, False, levels)[0]
+    typical = typical if loss == "max" else 2 * typical ** (2 if loss == "rmse" else 1)
+    witnesses[0, 1, 0, 0, :5] = candidates[3, 1, 8, :5] = torch.nan
+    limits, order = typical[..., None] * typical.new_tensor([0.95, 1.05]), rand(2, 6).argsort(1)
+    return Problem(
+        f"screen: {roles}, {loss}", screen, (witnesses, candidates, members, boxes, keep, limits, order, loss, 2)
+    )
+
+
 def problems() -> Iterator[Problem]:
     """Between them, these reach every branch of every kernel."""
     generator = torch.Generator().manual_seed(0)
@@ -125,4 +140,6 @@ def problems() -> Iterator[Problem]:
         flags = (rand(6, count) < 0.6, rand(6, roles) < 0.8, rand(6) < 0.1) if exceptions else (None, None, None)
         name = f"certify: {count}×{roles}, {exceptions} exceptions, {str(dtype)[6:]}"
         yield Problem(name, certify, (table, *flags, 0.9, exceptions, dtype == single))
+    for roles, loss, dtype in [("grid", "rmse", single), ("labels", "max", single), ("weights", "mae", double)]:
+        yield _screen_problem(roles, loss, dtype, rand)
     yield Problem("label boxes", label_boxes, (_roles("labels", 3, 19, 43, rand)[0], 6))

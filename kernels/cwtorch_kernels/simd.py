@@ -112,9 +112,12 @@ def _width(value: Any) -> int:
     return int(element.width) if _is_integer(value) else 64 if isinstance(element, ir.DoubleType) else 32
 
 
-def _bitwise_max(builder: Any, a: Any, b: Any) -> Any:
-    bits = ir.VectorType(ir.IntType(_width(a)), LANES)
-    return builder.bitcast(call(builder, "umax", bits, builder.bitcast(a, bits), builder.bitcast(b, bits)), a.type)
+def _on_bits(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        bits = ir.VectorType(ir.IntType(_width(a)), LANES)
+        return builder.bitcast(call(builder, name, bits, builder.bitcast(a, bits), builder.bitcast(b, bits)), a.type)
+
+    return emit
 
 
 def _pick(symbol: str) -> Callable[..., Any]:
@@ -149,12 +152,12 @@ absolute, floor, sqrt = (_unary(_llvm(name)) for name in ("fabs", "floor", "sqrt
 fma = intrinsic(lambda context, a, b, c: _lanewise(_llvm("fmuladd"), a, b, c))
 to_int = _unary(lambda builder, a: builder.fptosi(a, ir.VectorType(_I32, LANES)), lambda _: Vector(types.int32))
 
-# `minimum` and `maximum` give their second argument if either is NaN. `worse` is the maximum of two
-# magnitudes, with NaN above infinity.
-minimum, maximum, worse = _binary(_pick("<")), _binary(_pick(">")), _binary(_bitwise_max)
+# `minimum` and `maximum` give their second argument if either is NaN. `better` and `worse` order floats by
+# their bits: magnitudes as usual, then infinity, then NaN, then everything negative.
+minimum, maximum, better, worse = map(_binary, (_pick("<"), _pick(">"), _on_bits("umin"), _on_bits("umax")))
 total, least, greatest, worst = (
     _unary(_folded(combine), lambda kind: kind.dtype)
-    for combine in (_arithmetic("add", "fadd"), _pick("<"), _pick(">"), _bitwise_max)
+    for combine in (_arithmetic("add", "fadd"), _pick("<"), _pick(">"), _on_bits("umax"))
 )
 
 # A mask as an integer with lane k in bit k; how many lanes are set; the lowest set bit of an integer.

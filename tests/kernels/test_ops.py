@@ -11,9 +11,10 @@ from cwtorch_kernels import jit, selfcheck
 from cwtorch_kernels.boxes.op import boxes_op
 from cwtorch_kernels.certify.op import certify_op
 from cwtorch_kernels.costs.op import backward_op, costs_op
+from cwtorch_kernels.screen.op import screen_op
 
-OPS = {op.reference: op for op in (costs_op, backward_op, certify_op, boxes_op)}
-CHECKED = ("grid, warped", "labels, warped", "peak", "weights, stored", "5×16", "3×61", "label boxes")
+OPS = {op.reference: op for op in (costs_op, backward_op, certify_op, boxes_op, screen_op)}
+CHECKED = ("grid, warped", "labels, warped", "peak", "weights, stored", "5×16", "3×61", "label boxes", "screen: grid")
 
 
 @pytest.mark.parametrize(

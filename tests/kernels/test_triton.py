@@ -42,6 +42,7 @@ def test_kernels_compile_for_sm90_with_wide_loads_and_no_spills():
         "rank_witnesses",
         "decide_pairs",
         "enclose",
+        "compare",
     }
     assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
     aligned = [kernel for kernel in kernels if kernel["problem"].endswith("grid, stored, rmse, float32")]

@@ -3,4 +3,4 @@
 from cwtorch_kernels.certify import reference
 from cwtorch_kernels.dispatch import Op
 
-certify_op = Op(reference.certify, reference.allocate)
+certify_op = Op(reference.certify, lambda costs, *rest: reference.allocate(costs, rest[-1]))

@@ -8,6 +8,9 @@ Shapes: B pairs, Q witnesses, M roles. R stands for B, or 1 where all pairs shar
     veto     (B,) bool: pairs already known to be invalid
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -58,7 +61,7 @@ def certify(
     accepted = (requested <= threshold) & requested.isfinite()
     proof = (certificate(costs, requested, exceptions, active) & allowed[:, :, None]).any(1)
     if not diagnostics:
-        unused = costs.new_empty(0), witness.new_empty(0), valid.new_empty(0)
+        unused = costs.new_empty(0), witness.new_empty(0), valid.new_empty(0, roles)
         return grade, witness, requested, chosen, accepted, proof, valid, *unused
 
     local = torch.where(valid, tolerant(torch.where(finite, costs, torch.inf).amin(1), exceptions), torch.inf)
@@ -68,19 +71,10 @@ def certify(
     return grade, witness, requested, chosen, accepted, proof, valid, local, repair, blocked
 
 
-def allocate(costs: Tensor, *rest: object) -> Fields:
-    """Uninitialised results for the arguments of `certify`."""
-    pairs, _, roles = costs.shape
-    new, flag, index, extra = costs.new_empty, torch.bool, torch.int64, pairs if rest[-1] else 0
-    return (
-        new(pairs),
-        new(pairs, dtype=index),
-        new(pairs),
-        new(pairs, dtype=index),
-        new(pairs, dtype=flag),
-        new((pairs, roles), dtype=flag),
-        new(pairs, dtype=flag),
-        new(extra),
-        new(extra, dtype=index),
-        new((pairs, roles) if rest[-1] else 0, dtype=flag),
-    )
+def allocate(costs: Tensor, diagnostics: bool, new: Callable[[Any, torch.dtype], Tensor] | None = None) -> Fields:
+    """Uninitialised results of `certify`, from `new(shape, dtype)` or else on the costs' device."""
+    (pairs, _, roles), real, flag, index = costs.shape, costs.dtype, torch.bool, torch.int64
+    new, extra = new or (lambda shape, dtype: costs.new_empty(shape, dtype=dtype)), pairs if diagnostics else 0
+    grades = new(pairs, real), new(pairs, index), new(pairs, real), new(pairs, index)
+    decision = new(pairs, flag), new((pairs, roles), flag), new(pairs, flag)
+    return *grades, *decision, new(extra, real), new(extra, index), new((extra, roles), flag)

@@ -1,13 +1,13 @@
 """Launches the Numba kernels for regional costs. `reference.py` describes the arguments."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch_kernels.buffers import spec, view
+from cwtorch_kernels.buffers import empty, spec, view
 from cwtorch_kernels.costs.cpu_backward import backward_kernel
 from cwtorch_kernels.costs.cpu_blocks import (
     ENTRY,
@@ -35,57 +35,75 @@ _LOSSES = {"rmse": RMSE, "mae": MAE, "max": MAX, "peak": PEAK}
 
 def _rows(tensor: Tensor, widest_step: int) -> Tensor:
     """`tensor`, copied if the pixels of a row lie further apart than a kernel can read."""
-    return tensor if 1 <= tensor.stride(-1) <= widest_step else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if 1 <= tensor.stride()[-1] <= widest_step else tensor.clone(memory_format=torch.contiguous_format)
 
 
-class _Launch:
-    """What both kernels take. It holds any copies that it had to make for as long as they run."""
+def _interleaved(images: Tensor) -> bool:
+    return 1 < images.stride()[-1] == images.shape[-3] and images.stride()[-3] == 1
 
-    def __init__(
-        self,
-        edited: Tensor,
-        witnesses: Tensor,
-        warps: Tensor | None,
-        members: Tensor,
-        boxes: Tensor,
-        keep: Tensor | None,
-        loss: str,
-        table: bool,
-        whole: bool,
-        levels: list[float],
-        working: torch.dtype,
-    ) -> None:
-        sampler = STORED if warps is None else SHIFTED if whole else WARPED
-        layout = GRID if table else LABELS if members.dim() == 3 else MASKS if members.dtype == torch.bool else WEIGHTS
-        edited, witnesses = _rows(edited, 4), witnesses.contiguous() if sampler == WARPED else _rows(witnesses, 4)
-        members, keep = _rows(members, 1), None if keep is None else _rows(keep, 1)
-        warps, boxes = None if warps is None else warps.contiguous(), boxes.contiguous()
-        self.held = edited, witnesses, warps, members, boxes, keep
 
-        pairs, channels, height, width = edited.shape
-        count, roles = witnesses.shape[1] if warps is None else warps.shape[0], boxes.shape[1]
-        self.shape, self.work = (pairs, count, roles), pairs * count * channels * height * width
-        self.rows, self.pitch = min(max(BLOCK // (channels * width), 4), height), (width // LANES + 2) * LANES
-        depth = 16 if width <= 64 else 1
-        e, w, r = view(edited), view(witnesses), view(members)
-        mixed = levels[0] != 1 or levels[1] != 0
-        self.form = Form(
-            channels, sampler, layout, _LOSSES[loss], int(keep is not None), int(mixed), e[-1], w[-1], depth
-        )
-        self.specs = (
-            spec(working),
-            spec(edited.dtype, working, e[-1]),
-            spec(witnesses.dtype, working, w[-1]),
-            spec(members.dtype, working),
-        )
-        sizes = (count, roles, height, width, *witnesses.shape[3:], self.rows, self.pitch)
-        r = r[:5] if layout >= MASKS else (*r[:3], 0, r[3])
-        self.arguments = (sizes, tuple(levels), e, w, view(warps, 2), r, view(boxes), view(keep, 3))
+class _Plan(NamedTuple):
+    """What follows from shapes and dtypes alone."""
 
-    def run(self, kernel: Callable[..., None], items: int, extra: int, *arguments: Any) -> None:
-        """Each thread gets scratch for a plane, a list of roles, the ends of bands and `extra` more numbers."""
-        sizes = self.rows * self.pitch, ENTRY * self.shape[2], self.rows, extra
-        run_with_scratch(kernel, items, self.work, sizes, *self.arguments, *arguments)
+    form: Form
+    specs: tuple[str, ...]
+    sizes: tuple[int, ...]
+    cells: tuple[int, int, int]
+    work: int
+    rows: int
+    """Of a block."""
+    scratch: tuple[int, int, int]
+    """Words for a plane, a list of roles, and the ends of bands."""
+
+
+@lru_cache(256)
+def _plan(
+    shapes: tuple[Any, ...],
+    dtypes: tuple[torch.dtype, ...],
+    steps: tuple[int, int],
+    sampler: int,
+    layout: int,
+    loss: str,
+    masked: bool,
+    levels: tuple[float, ...],
+) -> _Plan:
+    ((pairs, channels, height, width), source, count, roles), (gain, bias, low, _) = shapes, levels
+    rows, pitch = min(max(BLOCK // (channels * width), 4), height), (width // LANES + 2) * LANES
+    flags = masked, gain != 1 or bias != 0, sampler == WARPED and low != 0
+    form = Form(channels, sampler, layout, _LOSSES[loss], *map(int, flags), *steps, 16 if width <= 64 else 1)
+    specs = tuple(spec(dtype, dtypes[0], step) for dtype, step in zip(dtypes, (1, *steps, 1), strict=True))
+    sizes, work = (count, roles, height, width, *source[3:], rows, pitch), pairs * count * channels * height * width
+    return _Plan(form, specs, sizes, (pairs, count, roles), work, rows, (rows * pitch, ENTRY * roles, rows))
+
+
+def _prepared(
+    edited: Tensor,
+    witnesses: Tensor,
+    warps: Tensor | None,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    loss: str,
+    table: bool,
+    whole: bool,
+    levels: list[float],
+    working: torch.dtype,
+) -> tuple[_Plan, tuple[Any, ...], object]:
+    """The plan, the arguments that both kernels begin with, and the tensors to hold while one runs."""
+    sampler = STORED if warps is None else SHIFTED if whole else WARPED
+    layout = GRID if table else LABELS if members.dim() == 3 else MASKS if members.dtype == torch.bool else WEIGHTS
+    edited, witnesses = _rows(edited, 4), witnesses.contiguous() if sampler == WARPED else _rows(witnesses, 4)
+    keep, warps = None if keep is None else _rows(keep, 1), None if warps is None else warps.contiguous()
+    boxes, r = boxes.contiguous(), view(None, 3)
+    if not table:
+        members = _rows(members, 1)
+        r = view(members)[:5] if layout >= MASKS else (*view(members)[:3], 0, members.stride(1))
+    e, w, source, scale = view(edited), view(witnesses), witnesses.shape, tuple(levels)
+    shapes = edited.shape, source, source[1] if warps is None else warps.shape[0], boxes.shape[1]
+    dtypes = working, edited.dtype, witnesses.dtype, members.dtype
+    plan = _plan(shapes, dtypes, (e[-1], w[-1]), sampler, layout, loss, keep is not None, scale)
+    arguments = plan.sizes, scale, e, w, view(warps, 2), r, view(boxes), view(keep, 3)
+    return plan, arguments, (edited, witnesses, warps, members, boxes, keep)
 
 
 def costs(
@@ -102,29 +120,30 @@ def costs(
     whole: bool,
     levels: list[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    peaked = loss == "peak"
-    launch = _Launch(
-        edited, witnesses, warps, members, boxes, keep, loss, table and not peaked, whole, levels, support.dtype
+    peaked, working = loss == "peak", support.dtype
+    table = table and not peaked
+    if table and keep is None and warps is None and _interleaved(edited) and _interleaved(witnesses):
+        # On a bare grid, channels-last images are just wider images of one channel, which need no shuffles.
+        channels = edited.shape[1]
+        edited, witnesses = (images.movedim(-3, -1).flatten(-2).unsqueeze(-3) for images in (edited, witnesses))
+        boxes, support = boxes * boxes.new_tensor([1, 1, channels, channels]), support * channels
+    plan, arguments, _held = _prepared(
+        edited, witnesses, warps, members, boxes, keep, loss, table, whole, levels, working
     )
-    pairs, count, _ = launch.shape
+    pairs, count, _ = plan.cells
     ranged = not (edited.dtype == witnesses.dtype == torch.uint8 and levels == [1, 0, 0, 255])
-    kernel = forward_kernel(launch.form, launch.specs, ranged, wanted is not None)
+    kernel = forward_kernel(plan.form, plan.specs, ranged, wanted is not None)
     support, wanted = support.contiguous(), None if wanted is None else wanted.contiguous()
-    out, stray = support.new_empty(launch.shape), support.new_zeros(pairs, dtype=torch.bool)
-    peaks = support.new_empty(launch.shape if peaked else 0, dtype=torch.int64)
+    out, peaks = empty(plan.cells, working), empty(plan.cells if peaked else 0, torch.int64)
+    stray = torch.from_numpy(np.zeros(pairs, np.bool_))
     outputs = (out.data_ptr(), out.numel(), stray.data_ptr(), peaks.data_ptr())
-    launch.run(kernel, pairs * count, count * LANES, view(support), view(wanted, 3), outputs)
-    if peaked:
-        peaks = torch.where((out > 0) & out.isfinite(), peaks, -1)
-    return out, stray, peaks
+    scratch = (*plan.scratch, count * LANES)
+    run_with_scratch(kernel, pairs * count, plan.work, scratch, *arguments, view(support), view(wanted, 3), outputs)
+    return out, stray, torch.where((out > 0) & out.isfinite(), peaks, -1) if peaked else peaks
 
 
 def _gradient(like: Tensor, needed: bool) -> Tensor:
-    """Uninitialised memory from NumPy, which asks for huge pages: page faults cost more than the kernel does."""
-    if not (needed and like.numel()):
-        return like.new_empty(like.shape if needed else 0)
-    memory = torch.from_numpy(np.empty(like.numel() * like.element_size(), np.uint8)).untyped_storage()
-    return like.new_empty(0).set_(memory, 0, like.shape)
+    return empty(like.shape, like.dtype) if needed else like.new_empty(0)
 
 
 def costs_backward(
@@ -142,15 +161,17 @@ def costs_backward(
     needs: list[bool],
 ) -> tuple[Tensor, Tensor]:
     working, scatters = slopes.dtype, needs[1] and warps is not None
-    launch = _Launch(
-        edited, witnesses, warps, members, boxes, keep, loss, table, whole and not scatters, levels, working
+    whole = whole and not scatters
+    plan, arguments, _held = _prepared(
+        edited, witnesses, warps, members, boxes, keep, loss, table, whole, levels, working
     )
     to_edit = _gradient(edited, needs[0])
     to_witnesses = slopes.new_zeros(witnesses.shape) if scatters else _gradient(witnesses, needs[1])
-    specs = (*launch.specs, spec(to_edit.dtype, working), spec(to_witnesses.dtype, working))
-    kernel = backward_kernel(launch.form, specs, tuple(needs))
+    specs = (*plan.specs, spec(to_edit.dtype, working), spec(to_witnesses.dtype, working))
+    kernel = backward_kernel(plan.form, specs, tuple(needs))
     pairs, channels, height, _ = edited.shape
-    rows = height if scatters else launch.rows  # the rows of one pair scatter into the same source
+    rows = height if scatters else plan.rows  # the rows of one pair scatter into the same source
     slopes, outputs = slopes.contiguous(), (to_edit.data_ptr(), to_witnesses.data_ptr())
-    launch.run(kernel, pairs * -(-height // rows), channels * launch.rows * launch.pitch, view(slopes), outputs, rows)
+    scratch = (*plan.scratch, channels * plan.scratch[0])
+    run_with_scratch(kernel, pairs * -(-height // rows), plan.work, scratch, *arguments, view(slopes), outputs, rows)
     return to_edit, to_witnesses.to(witnesses.dtype)

@@ -134,7 +134,7 @@ def backward_kernel(form: Form, specs: tuple[str, ...], needs: tuple[bool, bool]
                             slope, place = load(plane, (band - top) * pitch + x), locate(form, pair, y, x)
                             slope = where(kept(pair, y, x), slope, 0) if form.masked else slope
                             for c in range(channels):
-                                ours, theirs = read(form, pair, c, y, x, place, ahead)
+                                ours, theirs = read(form, pair, c, y, x, place, ahead, True)
                                 gap, at = ours - theirs, ((y - top) * channels + c) * pitch + x
                                 pull = (
                                     slope * gap

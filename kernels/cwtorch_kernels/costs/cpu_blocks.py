@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from numba import int32, int64
 
-from cwtorch_kernels.buffers import fetch, neighbours, prefetch
+from cwtorch_kernels.buffers import fetch, length, load, neighbours, prefetch
 from cwtorch_kernels.jit import inlined
-from cwtorch_kernels.simd import absolute, floor, fma, maximum, minimum, ramp, to_int, where
+from cwtorch_kernels.simd import LANES, absolute, floor, fma, maximum, minimum, ramp, to_int, where
 
 STORED, SHIFTED, WARPED = range(3)
 GRID, LABELS, MASKS, WEIGHTS = range(4)
@@ -27,6 +27,8 @@ class Form(NamedTuple):
     masked: int
     mixed: int
     """Whether the edit's numbers differ in scale from the witnesses'."""
+    fills: int
+    """Whether a warp fills with a value other than 0."""
     edit_step: int
     witness_step: int
     depth: int
@@ -71,21 +73,33 @@ def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
 
 
 @inlined
-def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int) -> Any:
+def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: bool) -> Any:
     """The edit's and the witness's values in channel `c`. The row `ahead` rows down is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
     (offset, inside, corner, across, down), (gain, bias, low) = place, pair.levels
-    ours = fetch(edit, edit_at + c * edit_channel + y * edit_row + x * form.edit_step)
+    edit_at += c * edit_channel + y * edit_row + x * form.edit_step
+    ours = fetch(edit, edit_at) if careful else load(edit, edit_at)
     ours = fma(ours, gain, bias) if form.mixed else ours
     at += c * channel
     if form.sampler != WARPED:
-        prefetch(images, at + offset + ahead * row)
-        theirs = fetch(images, at + offset)
+        if form.sampler == STORED or c == 0:
+            prefetch(images, at + offset + ahead * row + (c * LANES if form.witness_step > 1 else 0))
+        theirs = fetch(images, at + offset) if careful or form.sampler == SHIFTED else load(images, at + offset)
         return ours, where(inside, theirs, low) if form.sampler == SHIFTED else theirs
     (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row, corner)
-    outside = (1 - (across[0] + across[1]) * (down[0] + down[1])) * low
     upper, lower = fma(a, across[0], b * across[1]), fma(d, across[0], e * across[1])
-    return ours, fma(upper, down[0], fma(lower, down[1], outside))
+    theirs = fma(upper, down[0], lower * down[1])
+    return ours, fma(1 - (across[0] + across[1]) * (down[0] + down[1]), low, theirs) if form.fills else theirs
+
+
+@inlined
+def near_end(form: Form, pair: Pair, bottom: int, width: int) -> Any:
+    """Whether a vector that overhangs a row above `bottom` could leave a tensor's memory, so reads must be careful."""
+    (edit, at, channel, row), last, reach = pair.edit, form.channels - 1, width + LANES
+    near = at + last * channel + bottom * row + reach * form.edit_step > length(edit)
+    images, at, channel, row = pair.witness
+    near |= form.sampler == STORED and at + last * channel + bottom * row + reach * form.witness_step > length(images)
+    return near
 
 
 @inlined

@@ -26,6 +26,7 @@ from cwtorch_kernels.costs.cpu_blocks import (
     kept,
     list_roles,
     locate,
+    near_end,
     read,
     warp_of,
 )
@@ -49,7 +50,7 @@ def _add(form: Form, out: Any, cell: int, value: Any) -> None:
 
 
 @inlined
-def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, reach: Any) -> Any:
+def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, reach: Any, careful: bool) -> Any:
     """Write the errors of a region into the block's plane. Give `reach`, raised to the farthest value seen.
 
     Values are measured from `lowest_value` and compared by their bits, so that those below it come out on top.
@@ -68,7 +69,7 @@ def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, 
             while True:
                 place, error, seen = locate(form, pair, y, x), zero, zero
                 for c in range(form.channels):
-                    ours, theirs = read(form, pair, c, y, x, place, ahead)
+                    ours, theirs = read(form, pair, c, y, x, place, ahead, careful)
                     seen = worse(seen, worse(ours - lowest_value, theirs - lowest_value))
                     gap = ours - theirs
                     if form.loss == RMSE:
@@ -92,31 +93,33 @@ def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, 
 
 
 @inlined
-def _inside(form: Form, members: Any, role: int, y: int, x: int, right: int) -> Any:
-    memory, at, role_stride, row = members
-    live = ramp(int32(0)) < right - x
-    if form.layout == GRID:
-        return live
-    member = fetch(memory, at + role * role_stride + y * row + x)
-    return live & (member == role if form.layout == LABELS else member > 0)
+def _share(form: Form, members: Any, block: Any, role: int, y: int, x: int, right: int, edge: bool) -> Any:
+    """The role's weighted errors at (y, x), 0 outside it. Unless it is at the `edge`, the vector ends by `right`."""
+    (memory, origin, role_stride, row), (plane, top, pitch, _) = members, block
+    error = load(plane, (y - top) * pitch + x)
+    if form.layout != GRID:
+        at = origin + role * role_stride + y * row + x
+        member = fetch(memory, at) if edge else load(memory, at)
+        error = error * member if form.layout == WEIGHTS and form.loss < MAX else error
+        error = where(member == role if form.layout == LABELS else member > 0, error, 0)
+    return where(ramp(int32(0)) < right - x, error, 0) if edge else error
 
 
 @inlined
 def _pool(form: Form, members: Any, found: Any, at: int, block: Any, zero: Any) -> Any:
     """The sum or maximum of the plane over one listed role."""
     role, y, lower, left, right = found[at], found[at + 1], found[at + 2], found[at + 3], found[at + 4]
-    (plane, top, pitch, _), (memory, origin, role_stride, row) = block, members
     pooled = splat(zero)
     while True:
         part, x = splat(zero), left
-        while True:
-            error = load(plane, (y - top) * pitch + x)
-            if form.layout == WEIGHTS and form.loss < MAX:
-                error = error * fetch(memory, origin + role * role_stride + y * row + x)
-            part = _join(form, part, where(_inside(form, members, role, y, x, right), error, 0))
-            x += LANES
-            if x >= right:
-                break
+        while form.depth == 1 and x + 4 * LANES <= right:
+            a = _share(form, members, block, role, y, x, right, False)
+            b = _share(form, members, block, role, y, x + LANES, right, False)
+            c = _share(form, members, block, role, y, x + 2 * LANES, right, False)
+            d = _share(form, members, block, role, y, x + 3 * LANES, right, False)
+            part, x = _join(form, part, _join(form, _join(form, a, b), _join(form, c, d))), x + 4 * LANES
+        while x < right:
+            part, x = _join(form, part, _share(form, members, block, role, y, x, right, True)), x + LANES
         pooled, y = part if form.layout == GRID else _join(form, pooled, part), y + 1
         if form.layout == GRID or y == lower:
             return worst(pooled) if form.loss >= MAX else total(pooled)
@@ -136,10 +139,10 @@ def _scatter(form: Form, members: Any, region: Any, block: Any, out: Any, cells:
 @inlined
 def _first(form: Form, members: Any, found: Any, at: int, block: Any, value: Any, width: int) -> Any:
     """The first pixel of a listed role whose error is `value`."""
-    role, right, (plane, top, pitch, _) = found[at], found[at + 4], block
+    role, right = found[at], found[at + 4]
     for y in range(found[at + 1], found[at + 2]):
         for x in range(found[at + 3], right, LANES):
-            hits = bits(_inside(form, members, role, y, x, right) & (load(plane, (y - top) * pitch + x) == value))
+            hits = bits(_share(form, members, block, role, y, x, right, True) == value)
             if hits:
                 return y * width + x + lowest(hits)
     return -1
@@ -225,7 +228,11 @@ def forward_kernel(form: Form, specs: tuple[str, ...], ranged: bool, sparse: boo
                             if not wanted[cells + found[at]]:
                                 at = until
                                 continue
-                        reach = _errors(form, pair, region, block, lowest_value, load(reaches, q * LANES))
+                        reach = load(reaches, q * LANES)
+                        if near_end(form, pair, bottom, width):  # two calls, so that each is compiled on its own
+                            reach = _errors(form, pair, region, block, lowest_value, reach, True)
+                        else:
+                            reach = _errors(form, pair, region, block, lowest_value, reach, False)
                         if ranged:
                             store(reaches, q * LANES, reach, LANES)
                         if labelled and scattered:

@@ -58,8 +58,9 @@ def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         slopes = torch.where(regular, grad / span, 0)
         grads = _at_peaks(slopes, peaks.clamp(min=0), edited, witnesses, warps, levels, needs)
     else:
-        slopes = grad / (edited.shape[1] * span * support[:, None])
-        slopes = torch.where(regular, slopes / (span * torch.where(regular, costs, 1)) if loss == "rmse" else slopes, 0)
+        scale = (edited.shape[1] * span * (span if loss == "rmse" else 1)) * support[:, None]
+        slopes = torch.where(regular, grad / scale, 0)
+        slopes = slopes / torch.where(regular, costs, 1) if loss == "rmse" else slopes
         # The reference can itself be differentiated, as `create_graph=True` needs.
         run = reference.costs_backward if torch.is_grad_enabled() else backward_op
         grads = run(slopes, edited, witnesses, warps, members, boxes, keep, loss, table, whole, levels, needs)

@@ -65,7 +65,13 @@ def finish(pooled: Tensor, support: Tensor, channels: int, loss: str, span: floa
     return pooled / span
 
 
-def _pool(errors: Tensor, members: Tensor, roles: int, largest: bool) -> Tensor:
+def pixel_errors(gap: Tensor, loss: str) -> Tensor:
+    """Differences (B,C,H,W) joined over channels, as (B,HW). Those that are not finite pass no gradient."""
+    gap = torch.where(gap.isfinite(), gap, gap.detach()).abs().flatten(2)
+    return gap.square().sum(1) if loss == "rmse" else gap.sum(1) if loss == "mae" else gap.amax(1)
+
+
+def pool(errors: Tensor, members: Tensor, roles: int, largest: bool) -> Tensor:
     """Weighted sum or maximum of `errors` (B,P) over each role, as (B,M). Other pixels have no effect."""
     if members.dim() == 3:
         slots = (members.flatten(1).long() + 1).expand_as(errors)
@@ -119,10 +125,8 @@ def costs(
             pair = torch.where(keep[:, None], pair, low)
         reach = (pair.detach() - (low + span / 2)).abs().amax((0, 2, 3, 4))
         stray = stray | ((reach > (0.5 + SLACK) * span) & reach.isfinite())
-        gap = (pair[0] - pair[1]).flatten(2)
-        gap = torch.where(gap.isfinite(), gap, gap.detach()).abs()
-        errors = gap.amax(1) if largest else (gap.square() if loss == "rmse" else gap).sum(1)
-        pooled.append(_pool(errors, members, boxes.shape[1], largest))
+        errors = pixel_errors(pair[0] - pair[1], loss)
+        pooled.append(pool(errors, members, boxes.shape[1], largest))
         if wanted is not None:
             pooled[-1] = torch.where(wanted[:, q], pooled[-1], 0)
         if loss == "peak":

@@ -12,7 +12,7 @@ The planes are the basis images and then the edit, as shares of their range.
 import torch
 from torch import Tensor
 
-from cwtorch_kernels.costs.reference import _pool
+from cwtorch_kernels.costs.reference import pool
 
 
 def allocate(edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, *rest: object) -> Tensor:
@@ -35,5 +35,5 @@ def gram(
         for j, right in enumerate(planes[: i + 1]):
             products = (left * right).flatten(2)
             for group, product in enumerate(products.unbind(1) if split else [products.sum(1)]):
-                out[:, :, group, i, j] = out[:, :, group, j, i] = _pool(product, members, boxes.shape[1], False)
+                out[:, :, group, i, j] = out[:, :, group, j, i] = pool(product, members, boxes.shape[1], False)
     return out

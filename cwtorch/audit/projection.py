@@ -1,0 +1,146 @@
+"""From an auditor to a feature relation: equation (6)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cwtorch.atlas.base import Witnesses, as_float
+from cwtorch.audit import engine, images
+from cwtorch.audit.auditor import Auditor
+from cwtorch.audit.batch import Batch
+from cwtorch.audit.costs import Comparison, is_pixel_loss
+from cwtorch.audit.roles import Roles
+from cwtorch.bounds.relation import Relation, States
+from cwtorch.checks import described
+from cwtorch.errors import InputError
+from cwtorch_kernels.screen.op import screen_op
+from cwtorch_kernels.screen.reference import ACCEPTED, UNSURE
+
+MAX_PAIRS = 10**12
+TILE_VALUES = 1 << 24
+"""Sources are taken a few at a time, so that neither their witnesses nor their row of results is larger."""
+
+
+@torch.no_grad()
+def project(
+    auditor: Auditor,
+    sources: Tensor,
+    candidates: Tensor,
+    features0: Any,
+    features1: Any,
+    *,
+    action: Any = None,
+    free: Tensor | None = None,
+    roles: Roles | None = None,
+    states: States | None = None,
+) -> Relation:
+    """The feature pairs (y, y′) for which `auditor` accepts some source with y and some candidate with y′.
+
+    All N₀×N₁ pairs are audited. A finite panel shows only the pairs that occur in it, so the relation can be too
+    narrow, and results that use it say so.
+
+    Args:
+        sources: (N₀,C,H,W); for a stored atlas, their witnesses (N₀,Q,C,H,W).
+        candidates: (N₁,C,H,W).
+        features0, features1: each image's state, as integers from 0. Pass `range(N)` to get the accepted pairs.
+        action, free, roles: as in a call of the auditor, by source.
+        states: K, or (K₀, K₁). By default K is one more than the largest state on either side.
+
+    >>> import cwtorch as cw
+    >>> greys = torch.tensor([0.0, 0.1, 0.9]).view(3, 1, 1, 1).expand(3, 3, 4, 4)
+    >>> auditor = cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), threshold=0.2)
+    >>> project(auditor, greys, greys, [0, 1, 2], [0, 1, 2]).mask.int().tolist()
+    [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
+    """
+    threshold = auditor._threshold()
+    images.check_images("sources", sources, auditor.atlas.source_dims, auditor.value_range)
+    images.check_images("candidates", candidates, 4, auditor.value_range)
+    if sources.shape[-3:] != candidates.shape[1:] or sources.device != candidates.device:
+        raise InputError(
+            f"sources was {described(sources)} on {sources.device}, and candidates {described(candidates)} on "
+            f"{candidates.device}. Give them the same channels, height, width and device."
+        )
+    if not 0 < len(sources) * len(candidates) <= MAX_PAIRS:
+        raise InputError(f"the panel has {len(sources):,}×{len(candidates):,} pairs. Pass 1 to {MAX_PAIRS:.0e}.")
+    rows, columns = _states("features0", features0, sources), _states("features1", features1, candidates)
+    width = int(columns.max()) + 1
+    states = max(int(rows.max()) + 1, width) if states is None else states
+    origin = f"{Relation.PANEL} of {len(sources):,}×{len(candidates):,} image pairs"
+    Relation.from_edges([int(rows.max())], [width - 1], states)  # refuses too few states before the work is done
+    for name, panel in (("sources", sources), ("candidates", candidates)):
+        images.check_range(name, panel, auditor.value_range)
+
+    stand_in = candidates[:1].expand(len(sources), -1, -1, -1)
+    panel_batch = auditor.batch(sources, stand_in, action=action, free=free, roles=roles)
+    found = rows.new_empty(0)  # sorted codes of the feature pairs
+    for first, verdicts in _screened(auditor, panel_batch, candidates, threshold):
+        i, j = (verdicts == ACCEPTED).nonzero(as_tuple=True)
+        found = torch.cat([found, rows[first + i] * width + columns[j]]).unique()
+        # What the screen cannot tell, the auditor decides, unless those features are related already.
+        doubtful = (verdicts == UNSURE).nonzero()
+        while len(
+            doubtful := doubtful[~torch.isin(rows[first + doubtful[:, 0]] * width + columns[doubtful[:, 1]], found)]
+        ):
+            size = max(TILE_VALUES // sources[0].numel() // 4, 1)
+            (i, j), doubtful = doubtful[:size].T, doubtful[size:]
+            pairs = panel_batch.take(first + i)._replace(edited=candidates[j])
+            accepted = engine.judge(auditor, pairs, threshold, auditor._units(pairs), False, True).accepted
+            found = torch.cat([found, (rows[first + i] * width + columns[j])[accepted]]).unique()
+    return Relation.from_edges(found.cpu() // width, found.cpu() % width, states, origin=origin)
+
+
+def _states(name: str, features: Any, panel: Tensor) -> Tensor:
+    remedy = f"Pass one integer state, from 0, for each of the {len(panel)} images."
+    try:
+        states = features if isinstance(features, Tensor) else torch.tensor(list(features))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} was {described(features)} that does not hold integers. {remedy}") from error
+    if states.shape != panel.shape[:1] or states.is_floating_point() or (states.long() < 0).any():
+        raise InputError(f"{name} was {described(states)}, or held a negative state. {remedy}")
+    return states.to(panel.device, torch.int64)
+
+
+def _screened(auditor: Auditor, panel: Batch, candidates: Tensor, threshold: float) -> Iterator[tuple[int, Tensor]]:
+    """For each tile of sources, its first index and the screen's result (S,N₁)."""
+    count, value_range = len(panel.atlas.names), auditor.value_range
+    size = max(TILE_VALUES // max(count * candidates[0].numel(), len(candidates)), 1)
+    fused = is_pixel_loss(auditor.loss) and not panel.atlas.convex
+    if fused:
+        dtype = images.working_dtype(panel.source, candidates)
+        candidates = as_float(candidates, value_range).to(dtype).contiguous()
+        typical = candidates[:: max(len(candidates) // 256, 1)].nanmean(0)
+    for first in range(0, len(panel.source), size):
+        tile = panel.take(slice(first, first + size))
+        if not fused:
+            yield first, candidates.new_full((len(tile.source), len(candidates)), UNSURE, dtype=torch.uint8)
+            continue
+        scope = engine.comparison_of(auditor, tile).scope
+        witnesses = tile.atlas.render(tile.source, value_range).to(dtype)
+        against = Comparison(typical.expand_as(tile.edited), Witnesses(witnesses), scope, auditor.loss, value_range)
+        order = against.costs()[0].sum(1).argsort(1, descending=True)  # the roles that differ most reject soonest
+        limits = _limits(auditor, tile, against, threshold)
+        members, boxes, _, _ = scope.layout
+        yield (
+            first,
+            screen_op(
+                witnesses, candidates, members, boxes, scope.keep, limits, order, str(auditor.loss), auditor.exceptions
+            ),
+        )
+
+
+def _limits(auditor: Auditor, tile: Batch, against: Comparison, threshold: float) -> Tensor:
+    """Pooled errors (S,Q,M,2) a little under and over the threshold; negative for a witness that cannot count."""
+    (sources, channels, height, width), (_, _, support, active, _) = tile.edited.shape, against.scope
+    units, (low, high) = auditor._units(tile), auditor.value_range
+    bar = support.new_full((len(tile.atlas.names), 1), min(threshold, 1e9)) * (1 if units is None else units)
+    # The screen sums in another order, and renders warps apart from the auditor, so their costs differ by rounding.
+    margin = 1e-4 * bar + 1e-6 * (max(height, width) + max(abs(low), abs(high)) / (high - low))
+    bars = torch.stack([bar - margin, bar + margin], 2) * (high - low)
+    weight = torch.ones_like(support) if auditor.loss == "max" else channels * support
+    limits = (bars * bars.abs() if auditor.loss == "rmse" else bars) * weight[:, None, :, None]
+    usable = support.new_ones(sources, 1, dtype=torch.bool) if tile.allowed is None else tile.allowed
+    if active is not None:
+        usable = usable & (active.sum(1, keepdim=True) > auditor.exceptions)
+    return torch.where(usable[:, :, None, None], limits, -1)

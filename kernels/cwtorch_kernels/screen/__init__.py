@@ -1,0 +1,1 @@
+"""Which of all source and candidate pairs some witness explains."""

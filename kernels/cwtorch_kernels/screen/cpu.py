@@ -1,0 +1,134 @@
+"""The Numba kernel for the all-pairs screen.
+
+Each cell of a witness is packed once, then compared with those candidates of a tile that have not yet beaten it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import int32
+from torch import Tensor
+
+from cwtorch_kernels.buffers import View, buffer, fetch, load, spec, store, view
+from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
+from cwtorch_kernels.screen.reference import ACCEPTED, UNSURE, blank
+from cwtorch_kernels.simd import LANES, absolute, bits, fma, ramp, splat, total, where, worse, worst
+
+TILE = 256
+INDICES = "int64:int64:1"
+
+
+@inlined
+def _pack(labelled: bool, role: int, box: Any, members: Any, keep: Any, witness: Any, packed: Any, offsets: Any) -> Any:
+    """List the vectors that hold a role's audited pixels: an offset, weights and values each. Give their number."""
+    (labels, labels_at), (flags, flags_at), (images, image, channels, height, width) = members, keep, witness
+    size = 0
+    for y in range(box[0], box[1]):
+        for x in range(box[2], box[3], LANES):
+            weight = fetch(labels, labels_at + y * width + x)
+            live = (ramp(int32(x)) < box[3]) & (weight == role if labelled else weight > 0)
+            live = live & (fetch(flags, flags_at + y * width + x) != 0) if flags_at >= 0 else live
+            for c in range(channels if bits(live) else 0):
+                offsets[size] = (c * height + y) * width + x
+                store(packed, 2 * size * LANES, where(live, weight * 0 + 1 if labelled else weight, 0), LANES)
+                store(packed, (2 * size + 1) * LANES, fetch(images, image + offsets[size]), LANES)
+                size += 1
+    return size
+
+
+@specialised
+def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: str) -> Callable[..., None]:
+    real, squared, largest = getattr(np, working), loss == "rmse", loss == "max"
+
+    def compare(
+        start: int,
+        stop: int,
+        scratch: View,
+        sizes: View,
+        w: View,
+        n: View,
+        r: View,
+        box_view: View,
+        k: View,
+        bars: View,
+        turns: View,
+        out: View,
+    ) -> None:
+        count, channels, height, width, candidates, roles, exceptions = sizes
+        witnesses, images, members = buffer(w, reals), buffer(n, reals), buffer(r, member_spec)
+        boxes, keep, limits = buffer(box_view, "int32:int64:1"), buffer(k, "uint8:int32:1"), buffer(bars, reals)
+        order, states = buffer(turns, INDICES), buffer(out, "uint8:int64:1")
+        packed, offsets = buffer(scratch, reals), buffer((scratch[1], 0), INDICES)
+        alive, misses, doubts = (
+            buffer((scratch[2], 0), INDICES),
+            buffer((scratch[3], 0), INDICES),
+            buffer((scratch[4], 0), INDICES),
+        )
+
+        for first in range(0, candidates, TILE):
+            for source in range(start, stop):
+                for q in range(count):
+                    left, row = 0, source * candidates
+                    for j in range(first, first + TILE if first + TILE < candidates else candidates):
+                        alive[left], misses[left], doubts[left] = j, 0, 0
+                        left += states[row + j] != ACCEPTED
+                    witness = witnesses, source * w[2] + q * w[3], channels, height, width
+
+                    for turn in range(roles):
+                        if left == 0:
+                            break
+                        role = order[source * roles + turn]
+                        at, cell = source * box_view[2] + 4 * role, 2 * ((source * count + q) * roles + role)
+                        box = boxes[at], boxes[at + 1], boxes[at + 2], boxes[at + 3]
+                        own, kept = (
+                            (members, source * r[2] + (0 if labelled else role * r[3])),
+                            (keep, source * k[2] if k[0] else -1),
+                        )
+                        size = _pack(labelled, role, box, own, kept, witness, packed, offsets)
+                        sure, possible, before, left = limits[cell], limits[cell + 1], left, 0
+                        for i in range(before):
+                            j, pooled = alive[i], splat(real(0))
+                            for v in range(size):
+                                weight = load(packed, 2 * v * LANES)
+                                gap = fetch(images, j * n[2] + offsets[v]) - load(packed, (2 * v + 1) * LANES)
+                                gap = where(weight > 0, gap if squared else absolute(gap), 0)
+                                pooled = (
+                                    worse(pooled, gap)
+                                    if largest
+                                    else fma(gap * gap if squared else gap, weight, pooled)
+                                )
+                            error = worst(pooled) if largest else total(pooled)
+                            missed = misses[i] + (error > possible)
+                            alive[left], misses[left], doubts[left] = j, missed, doubts[i] + (error > sure)
+                            left += (missed <= exceptions) & (error < np.inf)  # the list shrinks with no branch
+
+                    for i in range(left):
+                        states[row + alive[i]] = ACCEPTED if doubts[i] <= exceptions else UNSURE
+
+    return compare
+
+
+def screen(
+    witnesses: Tensor,
+    candidates: Tensor,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    limits: Tensor,
+    order: Tensor,
+    loss: str,
+    exceptions: int,
+) -> Tensor:
+    states, working = blank(witnesses, candidates), witnesses.dtype
+    sources, count, channels, height, width = witnesses.shape
+    held = [
+        None if each is None else each.contiguous()
+        for each in (witnesses, candidates, members, boxes, keep, limits, order, states)
+    ]
+    kernel = _kernel(str(working)[6:], spec(working), spec(members.dtype, working), members.dim() == 3, loss)
+    sizes = count, channels, height, width, len(candidates), boxes.shape[1], exceptions
+    vectors, work = channels * height * (width // LANES + 1), witnesses.numel() * len(candidates) // boxes.shape[1]
+    scratch = 2 * vectors * LANES, vectors, TILE, TILE, TILE
+    run_with_scratch(kernel, sources, work, scratch, sizes, *(view(each, 3) for each in held))
+    return states

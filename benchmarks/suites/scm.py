@@ -73,7 +73,7 @@ def large_fit(n, device):
 
     def product():
         model = fit(table, device)
-        if not noted:  # the first call, which the harness does not count
+        if not noted:  # on the first call only
             summary, probs = model.summary(), model.observational(held_out)["kind"].probs.numpy(force=True)
             noted.append(f"rank {summary['rank'].max()}; variance left out {summary['left_out'].max():.1e}")
             note(f"{noted[0]}; log loss {log_loss(probs, truth):.5f}, the truth's {log_loss(truth, truth):.5f}")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -127,6 +128,7 @@ def found_levels(table: pd.DataFrame, name: str, ordered: bool) -> tuple[Hashabl
         )
     else:
         labels.sort(key=str)
+    labels = list({normalize("NFC", x) if isinstance(x, str) else x: None for x in labels})
     if len(labels) > MAX_LEVELS:
         raise InputError(
             f"column {name!r} has {len(labels):,} levels, and the limit is {MAX_LEVELS}. "

@@ -37,7 +37,7 @@ def gumbel_max(p: Any, q: Any) -> Tensor:
     rank = terms.order.argsort(0).movedim(0, -1)
     ahead = rank[..., None, :] > rank[..., :, None]
     move = torch.where(ahead, q[..., None, :] * (reach[..., None, :] - reach[..., :, None]), 0)
-    return p[..., None] * (move + torch.diag_embed(stay))
+    return torch.mul(p[..., None], move + torch.diag_embed(stay))
 
 
 def comonotone(p: Any, q: Any) -> Tensor:
@@ -77,7 +77,7 @@ def independent(p: Any, q: Any) -> Tensor:
     [[0.125, 0.375], [0.125, 0.375]]
     """
     p, q = _pair(p, q)
-    return p[..., :, None] * q[..., None, :]
+    return torch.mul(p[..., :, None], q[..., None, :])
 
 
 class Race(NamedTuple):

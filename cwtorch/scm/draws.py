@@ -36,7 +36,7 @@ def normals(count: int, draws: int, generator: torch.Generator) -> Tensor:
 def strata(count: int, draws: int, generator: torch.Generator) -> Tensor:
     """(count,S) uniforms: in each draw, one from each of `count` equal strata, in random order."""
     order, offsets = torch.rand(2, count, draws, dtype=torch.float64, generator=generator)
-    return ((order.argsort(0) + offsets) / count).clamp(2.0**-53, 1 - 2.0**-53)
+    return torch.div(order.argsort(0) + offsets, count).clamp(2.0**-53, 1 - 2.0**-53)
 
 
 def estimate(values: Tensor, weights: Tensor, level: float) -> Estimate:

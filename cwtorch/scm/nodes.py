@@ -49,14 +49,14 @@ class Root:
             return _levels(table, name, self.levels, self.ordered)
         if isinstance(cells.dtype, pd.CategoricalDtype):
             return _levels(table, name, None, self.ordered or bool(cells.dtype.ordered))
-        # One number among the texts makes the others typing errors, not levels.
-        texts = cells.drop_duplicates() if cells.dtype.kind in "OU" else [0]
-        if not any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
-            return _levels(table, name, None, self.ordered)
         try:
             return Numbers.of(Numbers.read(table, name))
         except InputError as error:
-            raise InputError(f"{error} If they are labels, declare the root's levels.") from error
+            # One number among the texts makes the others typing errors, not levels.
+            texts = cells.drop_duplicates() if cells.dtype.kind in "OU" else [0]
+            if any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
+                raise InputError(f"{error} If they are labels, declare the root's levels.") from error
+        return _levels(table, name, None, self.ordered)
 
 
 @dataclass
@@ -222,7 +222,7 @@ class Nominal(_Discrete):
     def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Race:
         return mechanisms.Race(posteriors)
 
-    def fits(self, column: Levels) -> list[Hashable]:
+    def fits(self, column: Any) -> list[Hashable]:
         return list(column.labels) if self.method == "one-vs-rest" else [None]
 
 

@@ -117,7 +117,7 @@ def log_normal_mass(lower: Tensor, upper: Tensor) -> Tensor:
     """log(Φ(upper) − Φ(lower)), in either tail."""
     _, start, stop = into_lower_tail(lower, upper)
     top: Tensor = log_ndtr(stop)
-    return top + (-(log_ndtr(start) - top).expm1()).log()
+    return top + torch.expm1(log_ndtr(start) - top).neg().log()
 
 
 def _normal_quantile(log_p: Tensor) -> Tensor:

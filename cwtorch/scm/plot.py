@@ -1,4 +1,4 @@
-"""Draws an answer: each estimate inside its credible interval, inside its sharp range."""
+"""Draws an answer: each estimate with its credible interval and its sharp range."""
 
 from collections.abc import Hashable
 

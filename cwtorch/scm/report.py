@@ -6,6 +6,7 @@ import pandas as pd
 
 from cwtorch.bounds.report import _shown
 from cwtorch.scm.answers import Answer, DiscreteAnswer
+from cwtorch.scm.columns import listed
 from cwtorch.storage import atomic
 
 
@@ -41,6 +42,9 @@ def as_text(answer: Answer) -> str:
         lines.append("")
     if not answer.affected:
         lines += ["No node lies downstream of the intervention.", ""]
+    for name, node in answer.items():
+        if name not in answer.affected and isinstance(node, DiscreteAnswer):  # so that a stray label shows
+            lines.append(f"Levels of {_shown(name)}: {listed(node.levels)}")
     marked = int(answer.extrapolated.sum())
     return "\n".join([*lines, f"Rows: {count:,}, of which {marked:,} lie far outside the training data."])
 

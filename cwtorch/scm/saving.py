@@ -20,7 +20,8 @@ KIND, VERSION = "causal model", 1
 
 
 def save(path: storage.PathLike, model: Fitted) -> None:
-    entries, tensors = [], {}
+    entries = []
+    tensors: dict[str, Tensor] = {}
     for k, (name, node) in enumerate(model.nodes.items()):
         options = {field.name: getattr(node, field.name) for field in fields(node)}
         column = asdict(model.columns[name])

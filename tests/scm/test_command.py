@@ -45,6 +45,11 @@ def test_one_row_shows_credible_intervals_and_extrapolation(run):
     assert pd.read_parquet("out.parquet")["row"].tolist() == [3, 3, 3]
 
 
+def test_the_levels_found_in_a_root_are_shown(run):
+    Path("model.toml").write_text(SPEC.replace("dose", "site"))
+    assert "Levels of site: 'east', 'north', 'west'" in run("--do", "site=North")[1]
+
+
 def test_incomplete_rows_are_dropped_only_on_request(run, clinic):
     clinic[:60].assign(dose=lambda table: table["dose"].mask(table.index == 101)).to_csv("table.csv")
     code, _, error = run("--do", "dose+=1")

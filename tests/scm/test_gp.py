@@ -175,6 +175,14 @@ def test_a_kernels_priors_constraints_and_frozen_parameters_hold(table):
     assert linear.raw_variance.item() == 0
 
 
+def test_a_kernel_with_nothing_to_fit_gives_its_own_evidence(table):
+    kernel, y = gpytorch.kernels.RBFKernel().requires_grad_(False), table["y"] == 1
+    model = fitted(scm.Binary(["a", "b"], kernel=kernel), table.assign(y=y))
+    lengths = [np.log(2) * model.fitted.columns[name].scale for name in "ab"]
+    peer = GaussianProcessClassifier(RBF(lengths), optimizer=None).fit(table[["a", "b"]], y)
+    assert model.summary()["evidence"][0] == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-4)
+
+
 def test_many_rows_recover_a_wiggly_score_and_the_cutpoint_gap():
     rng = np.random.default_rng(1)
     a, b = rng.uniform(-2, 2, (2, 5000))

@@ -100,6 +100,13 @@ def test_numbers_and_ordered_categories_bring_their_own_order(column, levels):
     assert model.counterfactual(table, {"x": "TRUE"})["y"].levels == levels
 
 
+def test_spellings_of_the_same_content_are_read_alike():
+    model, table = fit(scm.Binary(["x"]), ["3\u00a0325", "1\u00a0000", "2\u00a0500"], ["\u00e9", "e\u0301", "a"])
+    answer = model.counterfactual(table, {})
+    assert answer["x"].mean.tolist() == [3325, 1000, 2500]
+    assert answer["y"].probs.argmax(1).tolist() == [1, 1, 0]
+
+
 def test_declared_labels_are_never_missing_and_never_merged():
     model, table = fit(scm.Nominal(["x"], ["NA", "Aa", "aa"]), [1, 2, 3], ["NA", "aa", "Aa"])
     assert model.counterfactual(table, {})["y"].probs.argmax(1).tolist() == [0, 2, 1]

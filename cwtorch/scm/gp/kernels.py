@@ -71,7 +71,7 @@ def describe(kernel: Any) -> dict[str, Any] | None:
         limits[parameter] = [type(constraint).__name__, constraint.enforced, value.requires_grad]
         if type(constraint) not in [getattr(constraints, kind) for kind in _CONSTRAINTS]:
             return None
-        if constraint._transform is not _constraint(*limits[parameter][:2])._transform:
+        if constraint._transform is not _constraint(type(constraint).__name__, constraint.enforced)._transform:
             return None
     options = {option: getattr(kernel, option) for option in _STOCK[name]}
     if kernel.active_dims is not None:

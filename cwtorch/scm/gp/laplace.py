@@ -10,6 +10,7 @@ The last term, as in Titsias's bound for regression, is the first-order effect o
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,14 @@ from cwtorch.scm.gp.kernels import Kernel, covariance, variance
 from cwtorch.scm.gp.likelihoods import Likelihood, Terms
 
 _MOST_STEPS = 200
+
+
+class Hint(NamedTuple):
+    """What a fit passes on to one for a similar kernel: its pivots, and its latent values with their terms."""
+
+    pivots: Tensor
+    f: Tensor
+    terms: Terms
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,10 @@ class Laplace:
         left_out = self.terms.curvature.diagonal().sum(-1) @ self.factor.left_out
         fit = self.terms.value.sum() - self.weights.square().sum() / 2
         return float(fit - self.root.diagonal().log().sum() - left_out / 2)
+
+    @property
+    def hint(self) -> Hint:
+        return Hint(self.factor.pivots, self.f, self.terms)
 
     @cached_property
     def inverse(self) -> Tensor:
@@ -117,7 +130,7 @@ class Laplace:
 
 
 @torch.no_grad()
-def find_mode(factor: Factor, likelihood: Likelihood, y: Tensor, parameters: Tensor, near: Laplace | None) -> Laplace:
+def find_mode(factor: Factor, likelihood: Likelihood, y: Tensor, parameters: Tensor, near: Hint | None) -> Laplace:
     """Damped Newton steps on a strictly concave objective, starting from the latent values of `near`."""
     phi = factor.features
 

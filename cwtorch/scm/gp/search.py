@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from cwtorch.scm.gp.factor import factorise
-from cwtorch.scm.gp.laplace import Laplace, find_mode
+from cwtorch.scm.gp.laplace import Hint, Laplace, find_mode
 from cwtorch.scm.gp.likelihoods import Likelihood
 
 Vector = NDArray[np.float64]
@@ -43,11 +43,11 @@ class _Slot:
 
     def decode(self, point: Tensor) -> Tensor:
         value = point[self.index]
-        return self.constraint.inverse_transform(value.exp()) if self.positive else value  # type: ignore[no-any-return]
+        return self.constraint.inverse_transform(value.exp()) if self.positive else value
 
     def encode(self) -> Tensor:
         raw = self.raw.detach()
-        return self.constraint.transform(raw).log() if self.positive else raw  # type: ignore[no-any-return]
+        return self.constraint.transform(raw).log() if self.positive else raw
 
     def bounds(self) -> tuple[float, float]:
         if self.constraint is None or (self.constraint.enforced and not self.positive):
@@ -85,27 +85,21 @@ class Search:
                 self.bounds += [self.slots[-1].bounds()] * (int(index.max()) + 1)
 
     def run(self, x: Tensor, y: Tensor) -> Laplace:
-        # SciPy's small calls would wake its own BLAS threads, which then spin against torch's.
-        with _scipy_blas().limit(limits=1):
-            return self._run(x, y)
-
-    def _run(self, x: Tensor, y: Tensor) -> Laplace:
         """Find a start, and for many rows a first optimum, on a sample of the rows; then finish on all."""
         pilot = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_PILOT_ROWS].to(x.device)
-        starts = list(self._starts(x, y))
-        point = starts[0]
-        if len(starts) > 1:
-            rank = min(self.max_rank, _PILOT_RANK)
-            point = max(starts, key=lambda start: self._fit(start, x[pilot], y[pilot], rank, None).evidence)
-        if len(x) > 2 * _PILOT_ROWS:
-            point, _ = self._climb(point, x[pilot], y[pilot])
-        point, best = self._climb(point, x, y)
-        if len(best.factor.pivots) == self.max_rank < len(x):
-            # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
-            del best
+        few, rank = (x[pilot], y[pilot]), min(self.max_rank, _PILOT_RANK)
+        # SciPy's small calls would wake its own BLAS threads, which then spin against torch's.
+        with _scipy_blas().limit(limits=1):
+            point, *others = starts = list(self._starts(x, y))
+            if others:
+                point = max(starts, key=lambda start: self._fit(start, *few, rank, None).evidence)
+            if len(x) > 2 * _PILOT_ROWS:
+                point, _ = self._climb(point, *few)
             point, best = self._climb(point, x, y)
-        self._assign(x.new_tensor(point))
-        return best
+            if len(best.pivots) == self.max_rank < len(x):
+                # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
+                point, best = self._climb(point, x, y)
+            return self._fit(point, x, y, self.max_rank, best)
 
     def _starts(self, x: Tensor, y: Tensor) -> Iterator[Vector]:
         """A given kernel starts where it is. A named one tries a smooth function and a wiggly one."""
@@ -126,16 +120,19 @@ class Search:
             slot.raw.grad = None
         return values
 
-    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Laplace | None) -> Laplace:
+    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Hint | None) -> Laplace:
         vector = x.new_tensor(point)
         self._assign(vector)
         parameters = vector[len(self.bounds) :]
         tolerance = self.tolerance * self.likelihood.noise(parameters)
-        factor = factorise(self.kernel, x, tolerance, max_rank, near and near.factor.pivots)
+        factor = factorise(self.kernel, x, tolerance, max_rank, near.pivots if near else None)
         return find_mode(factor, self.likelihood, y, parameters, near)
 
-    def _gain(self, point: Vector, fit: Laplace, x: Tensor) -> tuple[float, Vector]:
-        """The evidence plus the log of any priors, and its gradient."""
+    def _gain(self, point: Vector, x: Tensor, y: Tensor, near: Hint | None) -> tuple[float, Vector, Hint]:
+        """The evidence plus the log of any priors, and its gradient. The factor is freed on return."""
+        fit = self._fit(point, x, y, self.max_rank, near)
+        if not len(point):
+            return fit.evidence, point, fit.hint
         vector = x.new_tensor(point).requires_grad_()
         values, parameters = self._assign(vector), vector[len(self.bounds) :]
         linear = fit.backward(self.kernel, x) @ parameters
@@ -151,24 +148,22 @@ class Search:
                 linear = linear + (slot.raw.grad * value).sum()
         linear.backward()
         assert vector.grad is not None
-        return fit.evidence + prior.item(), vector.grad.cpu().numpy()
+        return fit.evidence + prior.item(), vector.grad.cpu().numpy(), fit.hint
 
-    def _climb(self, start: Vector, x: Tensor, y: Tensor) -> tuple[Vector, Laplace]:
-        best, best_point = self._fit(start, x, y, self.max_rank, None), start
+    def _climb(self, start: Vector, x: Tensor, y: Tensor) -> tuple[Vector, Hint]:
+        first, slope, best = self._gain(start, x, y, None)
         if not len(start):
             return start, best
-        first, slope = self._gain(start, best, x)
         # L-BFGS-B's first step is the gradient itself. Unscaled, it lands in a flat corner of the box.
-        scale, highest = max(1.0, float(np.abs(slope).max())), first
+        scale, highest, best_point = max(1.0, float(np.abs(slope).max())), first, start
 
         def loss(point: Vector) -> tuple[float, Vector]:
             nonlocal best, best_point, highest
             if np.array_equal(point, start):
                 return 0.0, -slope / scale
-            fit = self._fit(point, x, y, self.max_rank, best)
-            value, gradient = self._gain(point, fit, x)
+            value, gradient, hint = self._gain(point, x, y, best)
             if value > highest:
-                best, best_point, highest = fit, point.copy(), value
+                best, best_point, highest = hint, point.copy(), value
             return (first - value) / scale, -gradient / scale
 
         bounds = self.bounds + [self.likelihood.bounds] * (len(start) - len(self.bounds))

@@ -47,7 +47,7 @@ def refined(fit: Laplace) -> Laplace:
         return fit
     step, last = 0.5, torch.zeros_like(roots)
     for _ in range(_MOST_ROUNDS):
-        fit = find_mode(fit.factor, _Averaged(base, roots, *rule), fit.y, fit.parameters, fit)
+        fit = find_mode(fit.factor, _Averaged(base, roots, *rule), fit.y, fit.parameters, fit.hint)
         change = _roots(fit.spread) - roots
         if change.norm() < 0.02 * roots.norm():
             break

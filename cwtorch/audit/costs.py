@@ -85,21 +85,20 @@ class Comparison(NamedTuple):
         return Comparison(black, Witnesses(errors), self.scope, loss, (0.0, 1.0)).costs()[0]
 
     def thinned(self, step: int) -> "Comparison":
-        """The same comparison on every `step`-th row. Its costs rank cells cheaply, but are not to scale."""
-        first = step // 2
+        """The same comparison on every `step`-th row, with the same divisors, so that its costs are lower bounds.
+
+        `step` is a power of two, by which warps are scaled with no rounding.
+        """
         layout, keep, (pictures, warps, whole) = self.scope.layout, self.scope.keep, self.witnesses
         if warps is None:
-            pictures = pictures[..., first::step, :]
+            pictures = pictures[..., ::step, :]
         else:
-            across, down, offset = warps.view(-1, 2, 3).unbind(2)
-            warps = torch.stack([across, down * step, offset + down * first], 2).flatten(1)
-        rows = (layout.boxes[..., :2] + (step - 1 - first)) // step
-        boxes = torch.cat([rows, layout.boxes[..., 2:]], 2)
-        layout = layout._replace(members=layout.members[..., first::step, :], boxes=boxes)
-        scope = self.scope._replace(layout=layout, keep=None if keep is None else keep[:, first::step])
-        return self._replace(
-            edited=self.edited[:, :, first::step], witnesses=Witnesses(pictures, warps, whole), scope=scope
-        )
+            warps = warps.clone()
+            warps[:, 1::3] *= step
+        boxes = torch.cat([(layout.boxes[..., :2] + (step - 1)) // step, layout.boxes[..., 2:]], 2)
+        layout = layout._replace(members=layout.members[..., ::step, :], boxes=boxes)
+        scope = self.scope._replace(layout=layout, keep=None if keep is None else keep[:, ::step])
+        return self._replace(edited=self.edited[:, :, ::step], witnesses=Witnesses(pictures, warps, whole), scope=scope)
 
 
 def regional_costs(

@@ -1,21 +1,25 @@
 """An exact audit that reads few cells.
 
-The grade needs every cell of the best witness, but only s+1 costly cells of each other one. A probe of a few rows
-guesses which those are. The guess only orders the work: whatever the exact cells leave undecided is then
-evaluated in full. The number of rounds is fixed, so nothing is read on the host.
+The grade needs every cell of the best witness, but of each other one only proof that s+1 cells cost more. A probe of
+a few rows gives a lower bound on every cell, since the other rows can only add to it. That often is the proof;
+otherwise it shows which cells to try, and what those leave undecided is evaluated in full. The number of rounds is
+fixed, so nothing is read on the host.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cwtorch.audit.costs import Comparison
 from cwtorch.audit.verdict import Evidence
+from cwtorch_kernels.certify.op import certify_op
 from cwtorch_kernels.certify.reference import tolerant
+from cwtorch_kernels.dispatch import eager
 
-SPARE = 1
-"""Cells tried beyond the s+1 that could suffice."""
+SPARE = 4
+"""Cells tried where the s+1 most promising did not suffice."""
 LEAST_WITNESSES, LEAST_SIDE = 8, 16
 LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 30}
 """Stored values below which a full evaluation takes less time than planning. A warped value counts as four."""
@@ -33,58 +37,121 @@ def pays(comparison: Comparison, exceptions: int) -> bool:
     if count < LEAST_WITNESSES or edited.device.type not in LEAST_WORK:
         return False
     work = edited.numel() * count * (1 if warps is None or whole else 4)
-    few_cells = 4 * (exceptions + 1 + SPARE) <= comparison.scope.support.shape[1]
+    few_cells = 8 * (exceptions + 1) <= comparison.scope.support.shape[1]
     return work >= LEAST_WORK[edited.device.type] and few_cells and _side(comparison) >= LEAST_SIDE
 
 
-def _top(values: Tensor, count: int) -> Tensor:
-    """Flags on the `count` largest along the last axis."""
-    indices = values.topk(min(count, values.shape[-1]), sorted=False).indices
-    return torch.zeros_like(values, dtype=torch.bool).scatter_(-1, indices, True)
+class _Rows(NamedTuple):
+    """Each witness (B,Q), judged alone."""
+
+    grades: Tensor
+    """Infinite if one of its costs is."""
+    worst: Tensor
+    """(B,Q,M) flags on s+1 cells that cost its grade or more."""
+    blocked: Tensor | None
+    """How many cells exceed the threshold, if there is one."""
 
 
-def _contenders(grades: Tensor, settled: Tensor, allowed: Tensor | None) -> Tensor:
+def _rows(costs: Tensor, exceptions: int, threshold: float | None = None) -> _Rows:
+    """The selection kernel, on tables of one witness each, is many times faster than `topk`."""
+    tables, counts = costs.reshape(-1, 1, costs.shape[2]), threshold is not None
+    found = certify_op(tables, None, None, None, threshold or 0.0, min(exceptions, costs.shape[2] - 1), counts)
+    return _Rows(
+        found[0].view(costs.shape[:2]), found[5].view(costs.shape), found[8].view(costs.shape[:2]) if counts else None
+    )
+
+
+def _contenders(grades: Tensor, settled: Tensor | None, allowed: Tensor | None) -> Tensor:
     """The witnesses (B,Q) that no settled one beats, overall or within the action. Ties go to the lowest index."""
     order = torch.arange(grades.shape[1], device=grades.device)
-    bar, leader = torch.where(settled, grades, torch.inf).min(1, keepdim=True)
+    bar, leader = (grades if settled is None else torch.where(settled, grades, torch.inf)).min(1, keepdim=True)
     unbeaten = torch.where(order <= leader, grades <= bar, grades < bar)
-    return unbeaten if allowed is None else unbeaten | (allowed & _contenders(grades, settled & allowed, None))
+    if allowed is None:
+        return unbeaten
+    return unbeaten | (allowed & _contenders(grades, allowed if settled is None else settled & allowed, None))
+
+
+def _undecided(rows: _Rows, complete: Tensor, allowed: Tensor | None) -> Tensor:
+    """The witnesses (B,Q) that may still change the grade or, where roles are counted, the repair number."""
+    undecided = _contenders(rows.grades, complete, allowed)
+    if rows.blocked is not None:  # a broken witness blocks every role
+        counted = complete if allowed is None else complete & allowed
+        fewer = rows.blocked < torch.where(counted, rows.blocked, rows.worst.shape[2]).amin(1, keepdim=True)
+        undecided |= fewer if allowed is None else fewer & allowed
+    return undecided & ~complete
 
 
 class _Table:
-    """The cells evaluated so far. Unknown ones are 0, so a witness's grade here is a lower bound."""
+    """A lower bound on each cost (B,Q,M), which is exact where it is not `unknown`. It starts from the probe."""
 
-    def __init__(self, comparison: Comparison, units: Tensor | None, wanted: Tensor) -> None:
+    def __init__(self, comparison: Comparison, units: Tensor | None, step: int) -> None:
         self._comparison, self._units = comparison, units
-        self.known = wanted
-        self.costs, self.stray = self.evaluate(wanted)
+        probe, self.stray = self.evaluate(comparison.thinned(step), None)
+        self.costs = probe * (1 - 1e-4)  # its sums are rounded in another order
+        self.unknown = torch.ones_like(probe, dtype=torch.bool)
 
-    def evaluate(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        costs, stray = self._comparison.costs(wanted)
+    def evaluate(self, comparison: Comparison, wanted: Tensor | None) -> tuple[Tensor, Tensor]:
+        costs, stray = comparison.costs(wanted)
         return costs if self._units is None else costs / self._units, stray
 
     def add(self, wanted: Tensor) -> None:
-        costs, stray = self.evaluate(wanted & ~self.known)
-        self.known, self.costs, self.stray = self.known | wanted, self.costs + costs, self.stray | stray
+        wanted = wanted & self.unknown
+        if _none(wanted):
+            return
+        costs, stray = self.evaluate(self._comparison, wanted)
+        self.costs, self.unknown, self.stray = (
+            torch.where(wanted, costs, self.costs),
+            self.unknown ^ wanted,
+            self.stray | stray,
+        )
 
-    def grades(self, exceptions: int) -> Tensor:
-        return torch.where(self.costs.sum(2) < torch.inf, tolerant(self.costs, exceptions), torch.inf)
-
-    def floors(self) -> Tensor:
-        """An upper bound (B,M) on each role's least finite cost; exact where its whole column is known."""
-        return torch.where(self.known, self.costs.nan_to_num(torch.inf, torch.inf), torch.inf).amin(1)
+    def floors(self, exact: bool) -> Tensor:
+        """Each role's least finite cost (B,1,M): among the exact ones, or a lower bound on it."""
+        costs = torch.where(self.unknown, torch.inf, self.costs) if exact else self.costs
+        return costs.nan_to_num(torch.inf, torch.inf).amin(1, keepdim=True)
 
 
-def _first_cells(comparison: Comparison, units: Tensor | None, allowed: Tensor | None, exceptions: int) -> Tensor:
-    """All cells of the likely best witnesses, and the likely worst cells of the others."""
-    step = int(min(max(_side(comparison) / 2, LEAST_SIDE), 2 * LEAST_SIDE, comparison.edited.shape[2]))
-    guess = comparison.thinned(step).costs()[0].nan_to_num(torch.inf, torch.inf)
-    guess = guess if units is None else guess / units
-    grades = tolerant(guess, exceptions)
-    likely = _contenders(grades, torch.ones_like(grades, dtype=torch.bool), allowed)
-    # A probe cannot find the worst cells of a close rival whose costs are all alike, as under noise.
-    likely |= (grades < 1.2 * grades.amin(1, keepdim=True)) & (grades < 1.25 * guess.mean(2))
-    return likely[:, :, None] | _top(guess, exceptions + 1 + SPARE)
+def _none(flags: Tensor) -> bool:
+    """Whether no flag is set, where asking is free. On a GPU it would stall, so the empty round runs instead."""
+    return flags.is_cpu and eager() and not flags.any()
+
+
+def _narrow(table: _Table, allowed: Tensor | None, threshold: float | None, exceptions: int, step: int) -> None:
+    """Evaluate cells until the table gives the grades and, with a `threshold`, the diagnostics."""
+    probe, (grades, promising, _) = table.costs, _rows(table.costs, exceptions)
+    least = grades.amin(1, keepdim=True)
+
+    # The likely best witnesses, and rivals whose costs are all alike, as under noise, for no few cells can beat
+    # those. Of the others the likely worst cells, unless their lower bounds are likely to suffice.
+    complete = _contenders(grades, None, allowed) | (grades < torch.minimum(1.5 * least, 1.8 * probe.mean(2)))
+    table.add(complete[:, :, None] | (promising & (grades < math.sqrt(step) * least)[:, :, None]))
+    if _none(~complete):
+        return
+
+    # More cells of the witnesses still standing, and the likely worst roles.
+    rows = _rows(table.costs, exceptions, threshold)
+    undecided = _undecided(rows, complete, allowed)
+    wanted = undecided[:, :, None]
+    if not _none(undecided):
+        wanted = wanted & _rows(probe, exceptions + SPARE).worst
+    if threshold is not None:
+        floors = table.floors(exact=True)
+        wanted = wanted | ((floors >= tolerant(floors, exceptions)[:, :, None]) & (table.costs < floors))
+    table.add(wanted)
+
+    # The best of those that still stand, which often beats the rest.
+    if not _none(undecided):
+        grades = _rows(table.costs, exceptions).grades
+        leading = _contenders(grades, None, allowed)
+        table.add(leading[:, :, None])
+        undecided = _undecided(_rows(table.costs, exceptions, threshold), complete | leading, allowed)
+
+    # Whatever could still change a field. The local score is at least that of the lower bounds.
+    wanted = undecided[:, :, None]
+    if threshold is not None:
+        floors, least = table.floors(exact=True), tolerant(table.floors(exact=False), exceptions)[:, :, None]
+        wanted = wanted | ((floors > least) & (table.costs < floors))
+    table.add(wanted)
 
 
 def search(
@@ -96,27 +163,14 @@ def search(
     diagnostics: bool,
 ) -> Evidence:
     """Evidence from which `decide` gives the verdict of a full evaluation. Costs are divided by `units` (Q,1)."""
-    local = None
+    step = LEAST_SIDE * (1 + (_side(comparison) >= 40))
     with torch.no_grad():
-        table = _Table(comparison, units, _first_cells(comparison, units, allowed, exceptions))
-        grades = table.grades(exceptions)
-        settled = table.known.all(2) & (grades < torch.inf)
-        undecided = _contenders(grades, settled, allowed)
-        if not diagnostics:
-            table.add(undecided[:, :, None])
-        else:
-            # The repair number stands unless another witness may block fewer roles.
-            blocked, roles = (table.costs > threshold).sum(2), table.costs.shape[2]
-            eligible = grades < torch.inf if allowed is None else allowed & (grades < torch.inf)
-            undecided |= eligible & (blocked < torch.where(settled & eligible, blocked, roles).amin(1, keepdim=True))
-            # The local score stands unless a role that is not wholly known may exceed those that are.
-            table.add(undecided[:, :, None] | _top(table.floors(), exceptions + 1 + SPARE)[:, None])
-            floors = table.floors()
-            table.add((floors > tolerant(torch.where(table.known.all(1), floors, 0), exceptions)[:, None])[:, None])
-            local = tolerant(table.floors(), exceptions)
+        table = _Table(comparison, units, step)
+        _narrow(table, allowed, threshold if diagnostics else None, exceptions, step)
+        local = tolerant(table.floors(exact=True)[:, 0], exceptions) if diagnostics else None
     costs = table.costs
     if torch.is_grad_enabled() and (comparison.edited.requires_grad or comparison.witnesses.images.requires_grad):
         # A grade is one cell of its witness, so only those cells are evaluated again for the gradient.
-        deciding = table.known.all(2, keepdim=True) & (costs == table.grades(exceptions)[:, :, None])
-        costs = torch.where(deciding, table.evaluate(deciding)[0], costs)
+        deciding = ~table.unknown.any(2, keepdim=True) & (costs == _rows(costs, exceptions).grades[:, :, None])
+        costs = torch.where(deciding, table.evaluate(comparison, deciding)[0], costs)
     return Evidence(costs, comparison.scope.active, comparison.scope.audited, table.stray, local)

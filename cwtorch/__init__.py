@@ -4,54 +4,64 @@ Names load on first use, so that the command line starts without torch and an au
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cwtorch import atlas, bounds, scm, scoring, training
+    from cwtorch.atlas import affine_minimax
+    from cwtorch.audit import Auditor, Roles, Verdict, certify, explain, grid, project, regional_costs
+    from cwtorch.bounds import (
+        CouplingLayer,
+        InfeasibleError,
+        Relation,
+        check_editor,
+        confidence_bounds,
+        hall_deficiency,
+        sharp_bounds,
+    )
+    from cwtorch.errors import InputError
+    from cwtorch.scm import couplings
 
 __version__ = "0.1.0"
 
-_MODULES = {
-    "atlas": "atlas",
-    "bounds": "bounds",
-    "couplings": "scm.couplings",
-    "helly": "audit.helly",
-    "scm": "scm",
-    "scoring": "scoring",
-    "training": "training",
-}
-_NAMES = {
-    "atlas": ("affine_minimax", "convex_minimax"),
-    "audit": (
-        "Auditor",
-        "FeatureDistance",
-        "Roles",
-        "Verdict",
-        "certify",
-        "explain",
-        "grid",
-        "project",
-        "regional_costs",
-    ),
-    "bounds": (
-        "CouplingLayer",
-        "InfeasibleError",
-        "Relation",
-        "check_editor",
-        "confidence_bounds",
-        "hall_deficiency",
-        "sharp_bounds",
-    ),
-    "errors": ("InputError",),
-}
-_HOMES = {name: home for home, names in _NAMES.items() for name in names}
-__all__ = sorted([*_MODULES, *_HOMES])
+__all__ = [
+    "Auditor",
+    "CouplingLayer",
+    "InfeasibleError",
+    "InputError",
+    "Relation",
+    "Roles",
+    "Verdict",
+    "affine_minimax",
+    "atlas",
+    "bounds",
+    "certify",
+    "check_editor",
+    "confidence_bounds",
+    "couplings",
+    "explain",
+    "grid",
+    "hall_deficiency",
+    "project",
+    "regional_costs",
+    "scm",
+    "scoring",
+    "sharp_bounds",
+    "training",
+]
+_MODULES = {name: name for name in ("atlas", "bounds", "scm", "scoring", "training")} | {"couplings": "scm.couplings"}
+_HOMES = {"InputError": "errors", "affine_minimax": "atlas"} | dict.fromkeys(
+    ("Auditor", "Roles", "Verdict", "certify", "explain", "grid", "project", "regional_costs"), "audit"
+)
 
 
 def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'cwtorch' has no attribute {name!r}")
     if name in _MODULES:
         value = import_module(f"cwtorch.{_MODULES[name]}")
-    elif name in _HOMES:
-        value = getattr(import_module(f"cwtorch.{_HOMES[name]}"), name)
     else:
-        raise AttributeError(f"module 'cwtorch' has no attribute {name!r}")
+        value = getattr(import_module(f"cwtorch.{_HOMES.get(name, 'bounds')}"), name)
     globals()[name] = value
     return value
 

@@ -54,15 +54,22 @@ def _domain(box: Any, domain: Any, count: int) -> Domain:
 class _Master:
     """The linear program on the roles met so far, in HiGHS, which starts each solve from the last one's basis.
 
-    HiGHS has absolute tolerances, so it sees parameters in [-1, 1], and losses that vary by about 1 near 0.
+    HiGHS has absolute tolerances, so parameters and losses are rescaled, by what the first roles show. The width of
+    the domain alone would not do, since a box may be far wider than the answer.
     """
 
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: Domain, slopes: Array, offsets: Array) -> None:
         import highspy
 
-        self.domain, self.middle, self.half = domain, domain.low / 2 + domain.high / 2, domain.high / 2 - domain.low / 2
-        self.roles, self.rows, self.offsets = np.zeros(0, np.int64), np.zeros((0, len(domain))), np.zeros(0)
-        self.level, self.scale, self.highs = 0.0, 0.0, highspy.Highs()
+        self.domain, self.origin, widths = domain, np.clip(0, domain.low, domain.high), domain.high - domain.low
+        steepness, values = np.abs(slopes).mean(0), offsets + slopes @ self.origin
+        varied, spread = float((steepness * widths).max()) or 1.0, float(np.ptp(values))
+        self.level, self.scale = values.max(), min(spread, varied) if spread > 1e-12 * varied else varied
+        self.units = np.minimum(widths, self.scale / steepness.clip(1e-300 * self.scale + 1e-300))
+        self.units[self.units == 0] = 1
+        self.low, self.high = ((end - self.origin) / self.units for end in (domain.low, domain.high))
+        self.roles, self.rows, self.offsets = np.zeros(0, np.int64), slopes[:0], offsets[:0]
+        self.highs = highspy.Highs()
         options = {"output_flag": False, "presolve": "off", "solver": "simplex", "small_matrix_value": 1e-12}
         for name, value in {
             **options,
@@ -70,11 +77,15 @@ class _Master:
             "dual_feasibility_tolerance": 1e-10,
         }.items():
             self.highs.setOptionValue(name, value)
-        ends = np.append(np.ones(len(domain)), np.inf)
-        self.highs.addVars(len(ends), -ends, ends)
+        self.highs.addVars(len(domain) + 1, np.append(self.low, -np.inf), np.append(self.high, np.inf))
         self.highs.changeColCost(len(domain), 1)
-        self.walls, shift = domain.rows * self.half, domain.rows @ self.middle
-        self.least, self.most = domain.least - shift, domain.most - shift
+        walls, shift = domain.rows * self.units, domain.rows @ self.origin
+        sizes = np.abs(walls).max(1).clip(1e-300)
+        self.walls, self.least, self.most = (
+            walls / sizes[:, None],
+            (domain.least - shift) / sizes,
+            (domain.most - shift) / sizes,
+        )
         self._add(self.walls, 0, self.least, self.most)
 
     def _add(self, rows: Array, last: float, least: Array, most: Array) -> None:
@@ -85,31 +96,36 @@ class _Master:
 
     def solve(self, roles: np.ndarray, slopes: Array, offsets: Array) -> Array:
         """Add these roles. Gives the best parameters for all so far."""
-        rows, offsets = slopes * self.half, offsets + slopes @ self.middle
-        if not self.scale:
-            varied = np.abs(rows).max(1)
-            self.level, self.scale = offsets.max(), np.median(varied[varied > 0]) if varied.any() else 1.0
+        rows, offsets = slopes * self.units, offsets + slopes @ self.origin
         self._add(rows / self.scale, -1, np.full(len(rows), -np.inf), (self.level - offsets) / self.scale)
         self.roles, self.offsets = np.append(self.roles, roles), np.append(self.offsets, offsets)
         self.rows = np.concatenate([self.rows, rows])
         self.highs.run()
-        scaled = np.array(self.highs.getSolution().col_value[:-1] or np.zeros(len(self.half)))
-        return np.clip(self.middle + self.half * scaled, self.domain.low, self.domain.high)
+        scaled = np.array(self.highs.getSolution().col_value[:-1] or np.zeros(len(self.units)))
+        return np.clip(self.origin + self.units * scaled, self.domain.low, self.domain.high)
 
-    def proof(self) -> tuple[np.ndarray, Array, float, float]:
-        """Roles, their weights, the lower bound that weak duality gives them, and how much their losses vary."""
+    def result(self, point: Array, upper: float) -> tuple[np.ndarray, Array, float, bool]:
+        """Roles and weights, the bound that weak duality gives them, and whether it proves that `point` is best."""
         duals = -np.array(self.highs.getSolution().row_dual or np.zeros(len(self.walls) + len(self.roles)))
         prices, weights = duals[: len(self.walls)] * self.scale, duals[len(self.walls) :]
         used = np.flatnonzero(weights > 1e-14)
         if not len(used):
-            return self.roles[used], weights[used], -np.inf, 0.0
+            return self.roles[used], weights[used], -np.inf, False
         used = used[self.roles[used].argsort()]
         weights, ends = weights[used] / weights[used].sum(), np.where(prices > 0, self.most, self.least)
         prices, ends = np.where(np.isfinite(ends), (prices, ends), 0)
-        lower = (
-            weights @ self.offsets[used] - prices @ ends - np.abs(weights @ self.rows[used] + prices @ self.walls).sum()
+        tilt = weights @ self.rows[used] + prices @ self.walls
+        lower = weights @ self.offsets[used] - prices @ ends + np.minimum(tilt * self.low, tilt * self.high).sum()
+        scaled = (point - self.origin) / self.units
+        excess = np.maximum(self.walls @ scaled - self.most, self.least - self.walls @ scaled)
+        size = self.scale + weights @ np.abs(self.rows[used]) @ np.abs(scaled)
+        closed = upper - lower <= TOLERANCE * size + 1e-14 * abs(upper)
+        return (
+            self.roles[used],
+            weights,
+            float(lower),
+            bool(closed and (excess <= 1e-9 * (1 + np.abs(scaled).max())).all()),
         )
-        return self.roles[used], weights, float(lower), float(weights @ np.abs(self.rows[used]).max(1))
 
 
 def _tensor(name: str, values: Any, device: torch.device | None = None) -> Tensor:
@@ -121,10 +137,15 @@ def _tensor(name: str, values: Any, device: torch.device | None = None) -> Tenso
         ) from error
 
 
-def _worst_of_each(values: Tensor, groups: int) -> Tensor:
-    """The largest of each of about `groups` runs of values: as useful as the largest overall, and found in one pass."""
-    run = -(-len(values) // groups)
-    return torch.nn.functional.max_pool1d(values[None], run, ceil_mode=True, return_indices=True)[1][0]
+def _entering(values: Array, reached: float, count: int) -> np.ndarray:
+    """Some roles that exceed `reached`. The worst ones may all be alike, so as many again are taken evenly."""
+    over = np.flatnonzero(values > reached)
+    if len(over) <= 2 * count:
+        return over
+    run = len(over) // count
+    starts = np.arange(0, run * count, run)
+    worst = values[over[: run * count]].reshape(count, run).argmax(1)
+    return np.union1d(over[np.append(starts, starts + worst)], values.argmax())
 
 
 def affine_minimax(slopes: Any, offsets: Any, box: Any = None, *, domain: Domain | None = None) -> Minimax:
@@ -149,31 +170,26 @@ def affine_minimax(slopes: Any, offsets: Any, box: Any = None, *, domain: Domain
             f"slopes was {described(slopes)} and offsets {described(offsets)}. Pass shapes (M,d) and (M,)."
         )
     within = _domain(box, domain, slopes.shape[1])
-    master, groups = _Master(within), 4 * (len(within) + 1)
-    point, reached = within.chart.embedding[:, 0], -np.inf
-    with torch.no_grad():
-        for turn in range(MAX_ROUNDS):
-            # The first pass is at a point with no zero, so that every entry that is not finite shows.
-            at = slopes.new_tensor(point if turn else np.where(point == 0, 1e-30, point))
-            values = torch.addmv(offsets, slopes, at)
-            if not turn and not values.sum().isfinite():
-                role = int(values.nan_to_num(torch.inf).abs().argmax())
-                raise InputError(f"slopes or offsets is not finite for role {role}. Pass finite numbers.")
-            roles = _worst_of_each(values, groups)
-            worst, roles = values[roles].cpu().numpy(), roles.cpu().numpy()
-            roles = roles[worst > reached + 1e-12 * master.scale]
-            if not len(roles) or turn == MAX_ROUNDS - 1:
-                break
-            point = master.solve(roles, slopes[roles].cpu().numpy(), offsets[roles].cpu().numpy())
-            reached = float(torch.addmv(offsets[master.roles], slopes[master.roles], slopes.new_tensor(point)).max())
-            reached += 1e-15 * abs(reached)
-    certificate, weights, lower, varied = master.proof()
-    upper, excess = (
-        float(worst.max()),
-        np.maximum(within.rows @ point - within.most, within.least - within.rows @ point),
-    )
-    inside = (excess <= 1e-9 * (np.abs(within.rows) @ (np.abs(point) + master.half))).all()
-    valid = bool(inside and upper - lower <= TOLERANCE * varied + 1e-14 * abs(upper))
+    master, point, bar = None, within.chart.embedding[:, 0], -np.inf
+    rows, ends = slopes.detach(), offsets.detach()
+    for turn in range(MAX_ROUNDS):
+        # The first pass is at a point with no zero, so that every entry that is not finite shows.
+        at = rows.new_tensor(point if turn else np.where(point == 0, 1e-30, point))
+        values = torch.addmv(ends, rows, at).cpu().numpy()
+        if master is not None:
+            bar = values[master.roles].max() + 1e-12 * master.scale
+        elif not (finite := np.isfinite(values)).all():
+            raise InputError(f"slopes or offsets is not finite for role {finite.argmin()}. Pass finite numbers.")
+        roles = _entering(values, bar, 3 * (len(within) + 1))
+        if not len(roles) or turn == MAX_ROUNDS - 1:
+            break
+        chosen = torch.from_numpy(roles).to(rows.device)
+        entering = [each.index_select(0, chosen).cpu().numpy() for each in (rows, ends)]
+        master = master or _Master(within, *entering)
+        point = master.solve(roles, *entering)
+    assert master is not None
+    upper = float(values.max())
+    certificate, weights, lower, valid = master.result(point, upper)
     mixed = slopes.new_tensor(weights) @ torch.addmv(offsets[certificate], slopes[certificate], at)
     grade = upper + (mixed - mixed.detach())
     return Minimax(

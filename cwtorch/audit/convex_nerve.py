@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cwtorch.atlas.domains import Array
 from cwtorch.audit.convex import ConvexAudit, Programs
 from cwtorch.audit.explanation import Explanation, summary
 from cwtorch.audit.narration import described_witness
@@ -95,13 +96,35 @@ class ConvexNerve(Nerve):
         return self._frontier(False)
 
 
-def _repair_of(programs: Programs, fit: Fit) -> tuple[int, np.ndarray, np.ndarray]:
+def _repair_of(programs: Programs, fit: Fit) -> tuple[int, Array, Array]:
     """The witness of a fit's repair, its parameters, and the cost of each role there."""
     (grams, divisors, active, _, units), witness, point = programs.problem, int(fit.repairs[0, 2]), fit.repair_points[0]
     mix = programs.strata.lifts[witness] @ point
     squares = np.einsum("mgij,gi,gj->m", grams[0, witness], mix, mix) / divisors[0]
     costs = np.where(active[0], np.sqrt(squares.clip(0)) / units[witness], 0)
     return witness, programs.embeddings[witness] @ point, costs
+
+
+def _cover(
+    programs: Programs, threshold: float, first: tuple[int, Array, Array]
+) -> tuple[list[tuple[int, Array]], Array]:
+    """A few (witness, parameters) that explain most roles between them, and their costs.
+
+    A last row of costs passes the roles that none of those explains but other parameters do.
+    """
+    anyone = programs.problem._replace(allowed=np.ones_like(programs.problem.allowed))
+    programs, fits, tables = programs._replace(problem=anyone, exceptions=0), [first[:2]], [first[2]]
+    lone = np.full(len(first[2]), math.inf)
+    while len(left := np.flatnonzero(~(np.fmin.reduce(tables) <= threshold))):
+        if len(fits) == FITS:
+            lone[left] = [_narrowed(programs, [role]).fit().bounds[0, :, 1].min() for role in left]
+            break
+        witness, parameters, table = _repair_of(programs, _narrowed(programs, left).fit(threshold, 16))
+        if not (table[left] <= threshold).any():
+            break
+        fits.append((witness, parameters))
+        tables.append(table)
+    return fits, np.array([*tables, lone])
 
 
 def explain_convex(
@@ -116,7 +139,7 @@ def explain_convex(
         ConvexNerve(programs, candidates, threshold, costs.numpy().dtype.type),
     )
 
-    def named(witness: int, values: np.ndarray) -> dict[str, float]:
+    def named(witness: int, values: Array) -> dict[str, float]:
         return dict(zip(atlas.parameter_names(witness, channels), values.tolist(), strict=False))
 
     certificate = []
@@ -130,24 +153,8 @@ def explain_convex(
 
     kept, values, kept_costs = _repair_of(programs, fit)
     repair = sorted((-kept_costs).argsort(kind="stable")[: int(verdict.repair)].tolist())
-    names, tables = [described_witness(atlas.names[kept], named(kept, values))], [kept_costs]
-    anyone = programs.problem._replace(allowed=np.ones_like(programs.problem.allowed))
-    rest = programs._replace(problem=anyone, exceptions=0)
-    while len(tables) < FITS and len(left := np.flatnonzero(~(np.fmin.reduce(tables) <= threshold))):
-        witness, own, table = _repair_of(rest, _narrowed(rest, left).fit(threshold, 16))
-        if not (table[left] <= threshold).any():
-            break
-        names.append(described_witness(atlas.names[witness], named(witness, own)))
-        tables.append(table)
-    # Roles that fit on their own, but none of those fits, must not be shown as beyond explanation.
-    alone = (
-        [role in ConvexNerve(rest, list(range(len(costs))), threshold, np.float64) for role in left[:, None].tolist()]
-        if len(tables) == FITS
-        else []
-    )
-    names.append("other parameters")
-    tables.append(np.where(np.isin(np.arange(nerve.roles), left[np.flatnonzero(alone)]), threshold, math.inf))
-
+    fits, tables = _cover(programs, threshold, (kept, values, kept_costs))
+    names = [described_witness(atlas.names[witness], named(witness, own)) for witness, own in fits]
     return Explanation(
         **known,
         **details,
@@ -161,5 +168,5 @@ def explain_convex(
         parameters=named(known["witness"], verdict.parameters[0].cpu().numpy()),
         repair_parameters=named(kept, values),
         _blockers=blockers,
-        _fits=(names, torch.from_numpy(np.array(tables))),
+        _fits=([*names, "other parameters"], torch.from_numpy(tables)),
     )

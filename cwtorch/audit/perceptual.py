@@ -56,11 +56,7 @@ class Structural(Perceptual):
             norms = torch.where(keep, 1 / blur(keep[:, None].to(dtype))[:, 0], 0)
         for witnesses in groups:
             levels = [*scale_of(edited, value_range), *scale_of(witnesses, value_range)]
-            if _learning(edited, witnesses):
-                (edit, holes), (witnesses, own_holes) = _mended(edited[:, None]), _mended(witnesses)
-                yield dissimilarity_op.reference(edit[:, 0], witnesses, norms, levels) + holes + own_holes
-            else:
-                yield dissimilarity_op(edited, witnesses, norms, levels)
+            yield dissimilarity_op(edited, witnesses, norms, levels)
 
 
 class FeatureDistance(Perceptual):

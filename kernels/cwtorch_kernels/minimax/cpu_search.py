@@ -40,14 +40,16 @@ def copy(source: Array, target: Array) -> None:
 
 @routine
 def rank(value: float, ranked: Array, place: int) -> float:
-    """Insert into the falling list `ranked[: place + 1]`. Gives its last entry."""
-    at = place
-    if value > ranked[at]:
-        while at and value > ranked[at - 1]:
-            ranked[at] = ranked[at - 1]
-            at -= 1
+    """Offer a value to the heap of the `place` + 1 largest so far. Gives the least of those."""
+    if value > ranked[0]:
+        at, child = 0, 1
+        while child <= place:
+            child += child < place and ranked[child + 1] < ranked[child]
+            if ranked[child] >= value:
+                break
+            ranked[at], at, child = ranked[child], child, 2 * child + 1
         ranked[at] = value
-    return float(ranked[place])
+    return float(ranked[0])
 
 
 @routine
@@ -58,7 +60,7 @@ def _tolerant(stratum: Stratum, active: Array, z: Array, exceptions: int, tree: 
     for r in range(len(active)):
         tree.costs[r] = max(quadratic(stratum.forms[r], z, 0, stratum.size), 0.0) if active[r] else 0.0
         rank(tree.costs[r], tree.ranked, exceptions)
-    return float(tree.ranked[exceptions])
+    return float(tree.ranked[0])
 
 
 @routine

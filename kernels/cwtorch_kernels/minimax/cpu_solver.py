@@ -8,7 +8,7 @@ on its convergence: the upper bound is the value at a point of the polytope, and
 import math
 from typing import NamedTuple, cast
 
-import numba
+from numba.extending import register_jitable
 
 from cwtorch_kernels.jit import F
 from cwtorch_kernels.minimax.reference import Array
@@ -22,9 +22,12 @@ STEPS = 50, 150
 
 
 def routine(function: F) -> F:
-    """A function that kernels call. Sums may be reordered, but NaN and infinity keep their meaning."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    return cast(F, numba.njit(fastmath={"reassoc", "contract"}, **options)(function))
+    """A function that kernels call. Sums may be reordered, but NaN and infinity keep their meaning.
+
+    Unlike `njit`, this compiles it once, and not again for each constant that a caller passes.
+    """
+    options = {"no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    return cast(F, register_jitable(fastmath={"reassoc", "contract"}, **options)(function))
 
 
 class Stratum(NamedTuple):

@@ -10,6 +10,7 @@ and renormalised, so nothing leaks in from a border or a free mask.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,9 @@ def blur(images: Tensor) -> Tensor:
     channels, offsets = images.shape[1], torch.arange(-RADIUS, RADIUS + 1, device=images.device, dtype=images.dtype)
     taps = ((offsets / SIGMA).square().div(-2).exp() / sum(_BELL)).repeat(channels, 1, 1, 1)
     with torch.autocast(images.device.type, enabled=False):
-        across = conv2d(images, taps, padding=(0, RADIUS), groups=channels)
+        across = conv2d(
+            images.contiguous(memory_format=torch.channels_last), taps, padding=(0, RADIUS), groups=channels
+        )
         return conv2d(across, taps.transpose(2, 3), padding=(RADIUS, 0), groups=channels)
 
 
@@ -33,19 +36,60 @@ def allocate(edited: Tensor, witnesses: Tensor, norms: Tensor, *rest: object) ->
     return norms.new_empty(*witnesses.shape[:2], *edited.shape[2:])
 
 
-def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
-    """(B,Q,H,W), averaged over channels.
+def terms(mean: Any, shift: Any, spread: Any, noise: Any) -> tuple[Any, Any, Any, Any]:
+    """1 − luminance and 1 − contrast-structure, and their denominators. The kernel shares this.
 
-    It is written in the sum and difference of the two images, so that it is exactly 0 where they agree.
+    The arguments are the local means of x + y − 1 and x − y, then their variances, so equal images give exactly 0.
     """
-    edit, norms, maps = (edited.to(norms.dtype) - levels[0]) / levels[1], norms[:, None], []
+    bright, busy = (mean + 1) * (mean + 1) + shift * shift + 2 * C1, spread + noise + 2 * C2
+    return 2 * shift * shift / bright, 2 * noise / busy, bright, busy
+
+
+def pulls(slope: Any, mean: Any, shift: Any, light: Any, structure: Any, bright: Any, busy: Any) -> tuple[Any, ...]:
+    """The gradient of slope · (1 − SSIM) in the local means of x + y − 1, x − y and their squares."""
+    on_light, on_structure = slope * (1 - structure) / bright, slope * (1 - light) / busy
+    on_spread, on_noise = 0 - on_structure * structure, on_structure * (2 - structure)
+    on_mean = 0 - 2 * (on_light * light * (mean + 1) + mean * on_spread)
+    return on_mean, 2 * shift * (on_light * (2 - light) - on_noise), on_spread, on_noise
+
+
+def _moments(edited: Tensor, witness: Tensor, norms: Tensor, levels: list[float]) -> tuple[Tensor, ...]:
+    """x + y − 1 and x − y, then the arguments of `terms`. `norms` is (R,1,H,W)."""
+    edit, witness = (edited.to(norms.dtype) - levels[0]) / levels[1], (witness.to(norms.dtype) - levels[2]) / levels[3]
+    both, gap = (torch.where(norms > 0, each, 0) for each in (edit + witness - 1, edit - witness))
+    mean, shift, spread, noise = (blur(torch.cat([both, gap, both * both, gap * gap], 1)) * norms).chunk(4, 1)
+    return both, gap, mean, shift, (spread - mean * mean).clamp(min=0), (noise - shift * shift).clamp(min=0)
+
+
+def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
+    """(B,Q,H,W), averaged over channels."""
+    maps = []
     for witness in witnesses.unbind(1):
-        witness = (witness.to(norms.dtype) - levels[2]) / levels[3]
-        both, gap = (torch.where(norms > 0, each, 0) for each in (edit + witness - 1, edit - witness))
-        moments = blur(torch.cat([both, gap, both * both, gap * gap], 1)) * norms
-        mean, shift, spread, noise = moments.unflatten(1, (4, -1)).unbind(1)
-        spread, noise = (spread - mean * mean).clamp(min=0), (noise - shift * shift).clamp(min=0)
-        light = 2 * shift * shift / ((mean + 1).square() + shift * shift + 2 * C1)
-        structure = 2 * noise / (spread + noise + 2 * C2)
+        light, structure, _, _ = terms(*_moments(edited, witness, norms[:, None], levels)[2:])
         maps.append((light + structure - light * structure).mean(1) / 2)
-    return torch.stack(maps, 1)
+    return torch.stack(maps, 1).contiguous()
+
+
+def allocate_backward(slopes: Tensor, edited: Tensor, witnesses: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return slopes.new_zeros(edited.shape), slopes.new_zeros(witnesses.shape if rest[-1] else 0)
+
+
+def dissimilarity_backward(
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], both_sides: bool
+) -> tuple[Tensor, Tensor]:
+    """Gradients of Σ slopes · maps, for the edit and, with `both_sides`, the witnesses. What is not finite gives 0."""
+    (to_edit, to_witnesses), norms = allocate_backward(slopes, edited, witnesses, both_sides), norms[:, None]
+    for q, witness in enumerate(witnesses.unbind(1)):
+        both, gap, *moments = _moments(edited, witness, norms, levels)
+        slope = slopes[:, q, None] * norms / (2 * edited.shape[1])
+        spread = blur(torch.cat(pulls(slope, moments[0], moments[1], *terms(*moments)), 1).nan_to_num(0, 0, 0)).chunk(
+            4, 1
+        )
+        on_both, on_gap = (
+            torch.where(norms > 0, first + 2 * values * second, 0).nan_to_num(0, 0, 0)
+            for values, first, second in zip((both, gap), spread[:2], spread[2:], strict=True)
+        )
+        to_edit += (on_both + on_gap) / levels[1]
+        if both_sides:
+            to_witnesses[:, q] = (on_both - on_gap) / levels[3]
+    return to_edit, to_witnesses

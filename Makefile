@@ -17,6 +17,13 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks
 
+# On a machine with a GPU: the self-check, the tests, the kernels under compute-sanitizer, and the benchmark.
+gpu: .venv/.dev
+	$(BIN)/cwtorch check --device cuda
+	$(BIN)/pytest -q
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/cwtorch check --device cuda
+	$(BIN)/python -m benchmarks audit --device cuda
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

@@ -16,11 +16,16 @@ class Memo:
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
+        self._captured: dict[int, Any] = {}
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if not eager():
             return build()
         value = self._values.get(key)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            # A CUDA graph keeps only addresses, so what it reads must outlive the cache. What is built now holds no
+            # values until the graph is replayed, so it is not kept.
+            return cast(T, build() if value is None else self._captured.setdefault(id(value), value))
         if value is None:
             with torch.inference_mode(False), torch.no_grad():  # a later call may save it for backward
                 value = build()

@@ -18,14 +18,14 @@ def measured(images: torch.Tensor) -> torch.Tensor:
 
 def coherent(turned: torch.Tensor) -> torch.Tensor:
     """One random angle for each whole image of `turned` (N,Q,1,28,28)."""
-    return measured(turned[torch.arange(len(turned)), torch.randint(len(ANGLES), (len(turned),))])
+    return measured(turned[torch.arange(len(turned)), torch.randint(turned.shape[1], (len(turned),))])
 
 
 def patchwork(turned: torch.Tensor, roles: cw.Roles) -> torch.Tensor:
     """One random angle for each region, drawn again where all came out equal."""
     angles = torch.zeros(len(turned), len(roles), dtype=torch.int64)
     while (alike := (angles == angles[:, :1]).all(1)).any():
-        angles[alike] = torch.randint(len(ANGLES), (int(alike.sum()), len(roles)))
+        angles[alike] = torch.randint(turned.shape[1], (int(alike.sum()), len(roles)))
     regions = roles.masks(28, 28)[0].byte().argmax(0)
     return measured(turned.gather(1, angles[:, None, None, regions])[:, 0])
 

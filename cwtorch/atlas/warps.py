@@ -29,7 +29,9 @@ class Warps(Atlas):
             raise InputError(f"border was {border!r}. Pass 'ignore' (not audited) or 'fill' (the range's low end).")
         super().__init__(names, actions)
         self.border, self._inverses = border, inverses
-        self._whole = bool((inverses[:, :, :2] == torch.eye(2)).all() and (inverses == inverses.round()).all())
+        self._whole = bool(
+            (inverses[:, :, :2] == torch.eye(2, device="cpu")).all() and (inverses == inverses.round()).all()
+        )
         self._still = self._whole and not inverses[:, :, 2].any()
 
     def suited_to(self, source: Tensor) -> Atlas:
@@ -67,7 +69,7 @@ class Warps(Atlas):
         slope, rise, offset = (
             self._in_pixels(height, width, torch.device("cpu"), torch.float64).view(-1, 2, 3, 1).unbind(2)
         )
-        start = rise * torch.arange(height) + offset
+        start = rise * torch.arange(height, device="cpu") + offset
         limits, tolerance = start.new_tensor([[width - 1], [height - 1]]), 1e-6
         ends = (-tolerance - start) / slope, (limits + tolerance - start) / slope
         first, last = torch.minimum(*ends).amax((0, 1)), torch.maximum(*ends).amin((0, 1))

@@ -43,6 +43,8 @@ def main():
 
     def compile_only(self, *arguments, grid, warmup, **options):
         compiled.append(launch(self, *arguments, grid=grid, warmup=True, **options))
+        for kind, value in zip(compiled[-1].src.signature.values(), arguments, strict=False):
+            assert kind != "i32" or -(2**31) <= value < 2**31, f"{self} would be launched with {value} in 32 bits"
 
     JITFunction.run = compile_only
     triton.runtime.driver.set_active(AbsentH100())

@@ -11,7 +11,7 @@ BLOCK = 1024
 
 @triton.jit
 def enclose(
-    labels: tl.tensor, boxes: tl.tensor, size: int, count: int, height: int, width: int, BLOCK: tl.constexpr
+    labels: tl.tensor, boxes: tl.tensor, size: tl.int64, count: int, height: int, width: int, BLOCK: tl.constexpr
 ) -> None:
     pixel = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x, y = (pixel % width).to(tl.int32), (pixel // width % height).to(tl.int32)

@@ -66,7 +66,7 @@ def rank_witnesses(
     active_stride: int,
     notes: tl.tensor,
     floors: tl.tensor,
-    threshold: int,
+    threshold: tl.int64,
     rank: int,
     count: int,
     roles: int,
@@ -80,6 +80,7 @@ def rank_witnesses(
     """
     program, groups = tl.program_id(0).to(tl.int64), tl.cdiv(count, BQ)
     b, q = program // groups, program % groups * BQ + tl.arange(0, BQ)
+    threshold = threshold.to(costs.dtype.element_ty)
     rows, exists = costs + (b * count + q) * roles, q < count
     if active is not None:
         active += b * active_stride
@@ -132,7 +133,7 @@ def decide_pairs(
     notes: tl.tensor,
     floors: tl.tensor,
     out: tl.tuple,
-    threshold: int,
+    threshold: tl.int64,
     rank: int,
     count: int,
     roles: int,
@@ -145,6 +146,7 @@ def decide_pairs(
     costs, notes, one = costs + b * count * roles, notes + 4 * b * count, tl.arange(0, 1)
     if allowed is not None:
         allowed += b * allowed_stride
+    threshold = threshold.to(costs.dtype.element_ty)
     infinity = tl.full((), INFINITY, costs.dtype.element_ty)
     grade, requested, repair = infinity, infinity, tl.zeros_like(infinity) + roles
     witness, chosen, faults = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)

@@ -1,6 +1,7 @@
 """The Triton kernels for regional costs. `cuda.py` chooses their tiles and launches them.
 
-Strides come in tuples, with 0 along the batch for a shared tensor. Offsets are 64-bit.
+Strides come in tuples, with 0 along the batch for a shared tensor. Offsets are 64-bit; an argument
+that is annotated `int` is 32-bit.
 """
 
 import triton

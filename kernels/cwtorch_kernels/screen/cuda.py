@@ -16,7 +16,7 @@ def compare(
     witnesses: tl.tensor,
     images: tl.tensor,
     members: tl.tensor,
-    member_stride: int,
+    member_stride: tl.int64,
     boxes: tl.tensor,
     box_stride: int,
     keep: tl.tensor,

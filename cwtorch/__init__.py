@@ -8,8 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cwtorch import atlas, bounds, scm, scoring, training
-    from cwtorch.atlas import affine_minimax
-    from cwtorch.audit import Auditor, Roles, Verdict, certify, explain, grid, project, regional_costs
+    from cwtorch.atlas import affine_minimax, convex_minimax
+    from cwtorch.audit import (
+        Auditor,
+        FeatureDistance,
+        Roles,
+        Verdict,
+        certify,
+        explain,
+        grid,
+        helly,
+        project,
+        regional_costs,
+    )
     from cwtorch.bounds import (
         CouplingLayer,
         InfeasibleError,
@@ -27,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Auditor",
     "CouplingLayer",
+    "FeatureDistance",
     "InfeasibleError",
     "InputError",
     "Relation",
@@ -38,10 +50,12 @@ __all__ = [
     "certify",
     "check_editor",
     "confidence_bounds",
+    "convex_minimax",
     "couplings",
     "explain",
     "grid",
     "hall_deficiency",
+    "helly",
     "project",
     "regional_costs",
     "scm",
@@ -49,9 +63,13 @@ __all__ = [
     "sharp_bounds",
     "training",
 ]
-_MODULES = {name: name for name in ("atlas", "bounds", "scm", "scoring", "training")} | {"couplings": "scm.couplings"}
-_HOMES = {"InputError": "errors", "affine_minimax": "atlas"} | dict.fromkeys(
-    ("Auditor", "Roles", "Verdict", "certify", "explain", "grid", "project", "regional_costs"), "audit"
+_MODULES = {name: name for name in ("atlas", "bounds", "scm", "scoring", "training")} | {
+    "couplings": "scm.couplings",
+    "helly": "audit.helly",
+}
+_HOMES = {"InputError": "errors", "affine_minimax": "atlas", "convex_minimax": "atlas"} | dict.fromkeys(
+    ("Auditor", "FeatureDistance", "Roles", "Verdict", "certify", "explain", "grid", "project", "regional_costs"),
+    "audit",
 )
 
 

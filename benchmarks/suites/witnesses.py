@@ -10,6 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, conv2d, interpo
 
 import cwtorch as cw
 from benchmarks.harness import Contest
+from cwtorch.audit.perceptual import IMAGENET
 from experiments.scaling import repeated_simplex
 
 
@@ -183,7 +184,7 @@ def features(device, pairs, count, side, layers, cells=4, compiled=False):
     edited = witnesses[:, 0].clone()
     shapes = [(pairs, channels, side // stride, side // stride) for channels, stride in layers]
     backbone = Recorded([[torch.randn(shape, device=device).relu() for shape in shapes] for _ in range(count + 1)])
-    loss = cw.FeatureDistance(backbone)
+    loss = cw.FeatureDistance(backbone, None, *IMAGENET)
     mean, std = (torch.tensor(each, device=device)[:, None, None] for each in (loss.mean, loss.std))
 
     def plain(distance):

@@ -102,7 +102,7 @@ class _Master:
         self.rows = np.concatenate([self.rows, rows])
         self.highs.run()
         scaled = np.array(self.highs.getSolution().col_value[:-1] or np.zeros(len(self.units)))
-        return np.clip(self.origin + self.units * scaled, self.domain.low, self.domain.high)
+        return np.asarray(np.clip(self.origin + self.units * scaled, self.domain.low, self.domain.high))
 
     def result(self, point: Array, upper: float) -> tuple[np.ndarray, Array, float, bool]:
         """Roles and weights, the bound that weak duality gives them, and whether it proves that `point` is best."""

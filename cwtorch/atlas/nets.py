@@ -29,6 +29,10 @@ def _points(low: Any, high: Any, step: Any) -> tuple[list[float], float]:
     return [(low * (gaps - index) + high * index) / gaps for index in range(gaps + 1)], (high - low) / gaps / 2
 
 
+def _at(transform: Callable[[Tensor, float], Tensor], value: float, source: Tensor) -> Tensor:
+    return transform(source, value)
+
+
 class TransformNet(Transforms):
     kind = "net"
 
@@ -36,10 +40,9 @@ class TransformNet(Transforms):
         if not callable(transform):
             raise InputError(f"transform was {transform!r}. Pass a function of a batch and one number.")
 
-        def at(value: float, source: Tensor) -> Any:
-            return transform(source, value)
-
-        super().__init__({f"{name} {value + 0.0:.12g}": partial(at, value) for value in points}, [name] * len(points))
+        super().__init__(
+            {f"{name} {value + 0.0:.12g}": partial(_at, transform, value) for value in points}, [name] * len(points)
+        )
         self._points, self._change = list(points), change
 
     def drifts(self, source: Tensor, value_range: Range) -> Iterator[Tensor]:

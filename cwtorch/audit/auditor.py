@@ -242,7 +242,7 @@ class Auditor(torch.nn.Module):
         config["action_thresholds"] = self.action_thresholds and list(self.action_thresholds.items())
         if isinstance(self.loss, FeatureDistance):
             config["loss"] = self.loss.state()
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, part in (("atlas", self.atlas), ("roles", self.roles)):
             config[name], own = part.state()
             tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}

@@ -1,8 +1,8 @@
 """Audits under a convex atlas: pixels become Gram matrices on their device, and the host solves the programs."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -109,7 +109,7 @@ class ConvexAudit:
         _, groups, planes, _ = strata.lifts.shape
         grams = np.zeros((pairs, count, roles, groups, planes, planes))
         with torch.no_grad():
-            self.stray = comparison.costs()[1]
+            self.stray = comparison.strays()
             for q, basis in enumerate(atlas.bases(source, value_range, scope.support.dtype)):
                 levels = [*scale_of(edited, value_range), *scale_of(basis, value_range)]
                 gram = gram_op(edited, basis, scope.layout.members, scope.layout.boxes, scope.keep, atlas.split, levels)
@@ -126,7 +126,7 @@ class ConvexAudit:
         problem = Problem(grams, divisors, host(scope.active, roles), host(allowed, count), scales)
         self.programs = Programs(strata, embeddings, problem, exceptions)
 
-    def _on_device(self, array: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+    def _on_device(self, array: Any, dtype: torch.dtype | None = None) -> Tensor:
         return torch.from_numpy(array).to(self.source.device, dtype)
 
     def evidence(self, fit: Fit) -> Evidence:
@@ -136,57 +136,50 @@ class ConvexAudit:
         if torch.is_grad_enabled() and (comparison.edited.requires_grad or self.source.requires_grad):
             parameters = self._on_device(self.programs.parameters(fit.points))
             groups = self.atlas.witnesses(self.source, comparison.value_range, costs.dtype, parameters)
-            rendered = torch.cat([comparison._replace(witnesses=group).costs()[0] for group in groups], 1)
+            rendered = comparison.against(groups)
             rendered = rendered if self.units is None else rendered / self.units
             costs = torch.where(rendered.isfinite(), costs + (rendered - rendered.detach()), costs)
         return Evidence(costs, scope.active, scope.audited, self.stray)
 
-    def verdict(self, fit: Fit, threshold: float, diagnostics: bool) -> ConvexVerdict:
-        evidence, (_, _, problem, exceptions) = self.evidence(fit), self.programs
-        costs, roles, (lowers, uppers) = evidence.costs, fit.costs.shape[2], np.moveaxis(fit.bounds, 2, 0)
-        # A witness whose solve is open leaves the pair undecided only if it could still be the best.
-        unproved = np.zeros(len(costs), bool)
+    def _unproved(self, fit: Fit) -> Tensor:
+        """Pairs (B,) where a witness with an open gap could still be the best, overall or within the action."""
+        problem, found = self.programs.problem, np.zeros(len(fit.bounds), bool)
         for among in (np.ones_like(problem.allowed), problem.allowed):
-            upper = np.where(among, uppers, np.inf).min(1)
-            unproved |= (among & (lowers + TOLERANCE / problem.units < upper[:, None])).any(1)
-        veto = self.stray | self._on_device(unproved)
-        plain = decide(
-            evidence._replace(costs=costs.detach(), stray=veto), self.allowed, threshold, exceptions, diagnostics
-        )
-        known = {field.name: getattr(plain, field.name) for field in fields(plain)}
+            upper = np.where(among, fit.bounds[..., 1], np.inf).min(1, keepdims=True)
+            found |= (among & (fit.bounds[..., 0] + TOLERANCE / problem.units < upper)).any(1)
+        return self._on_device(found)
 
-        if costs.requires_grad:  # the envelope theorem: the gradient of the grade is the dual mixture of the roles'
-            weights = self._on_device(fit.weights, costs.dtype)
-            mixed = (weights * torch.where(weights > 0, costs, 0)).sum(2)
-            for name, witness in (("grade", plain.witness), ("requested", plain.requested_witness)):
-                if witness is not None:
-                    own = mixed.gather(1, witness[:, None])[:, 0]
-                    known[name] = torch.where(known[name].isfinite(), known[name] + (own - own.detach()), known[name])
+    def _attached(self, plain: Verdict, costs: Tensor, fit: Fit) -> Verdict:
+        """The envelope theorem: the gradient of a grade is the mixture of its roles', by their dual weights."""
+        weights = self._on_device(fit.weights, costs.dtype)
+        mixed = (weights * torch.where(weights > 0, costs, 0)).sum(2)
 
+        def attach(grade: Tensor, witness: Tensor) -> Tensor:
+            own = mixed.gather(1, witness[:, None])[:, 0]
+            return torch.where(grade.isfinite(), grade + (own - own.detach()), grade)
+
+        if plain.requested is not None and plain.requested_witness is not None:
+            plain = replace(plain, requested=attach(plain.requested, plain.requested_witness))
+        return replace(plain, grade=attach(plain.grade, plain.witness))
+
+    def verdict(self, fit: Fit, threshold: float, diagnostics: bool) -> ConvexVerdict:
+        """That of the table at the best parameters, with the fields that other parameters bear on replaced."""
+        evidence, exceptions, allowed = self.evidence(fit), self.programs.exceptions, self.programs.problem.allowed
+        table = evidence._replace(costs=evidence.costs.detach(), stray=self.stray | self._unproved(fit))
+        plain = decide(table, self.allowed, threshold, exceptions, diagnostics)
+        plain = replace(plain, certificate=self._on_device((fit.proofs & allowed[:, :, None]).any(1)))
+        if evidence.costs.requires_grad:
+            plain = self._attached(plain, evidence.costs, fit)
         chosen = plain.witness if plain.requested_witness is None else plain.requested_witness
-        solved = (plain.grade if plain.requested is None else plain.requested).isfinite()
-        parameters = self._on_device(self.programs.parameters(fit.points)).take_along_dim(chosen[:, None, None], 1)[
-            :, 0
-        ]
-        lower = self._on_device(np.where(problem.allowed, lowers, np.inf).min(1))
-        known["certificate"] = self._on_device((fit.proofs & problem.allowed[:, :, None]).any(1))
-        least = None
-        if plain.repair is not None:
-            assert plain.local is not None
-            known["local"] = torch.where(
-                plain.valid, self._on_device(fit.local, costs.dtype).minimum(plain.local), torch.inf
-            )
+        solved, least = (plain.grade if plain.requested is None else plain.requested).isfinite(), None
+        if plain.repair is not None and plain.local is not None:
+            local = torch.where(plain.valid, self._on_device(fit.local, plain.local.dtype), torch.inf)
             # Rounding at the threshold must not make the repair number disagree with the verdict.
-            floor = torch.where(plain.accepted, 0, exceptions + 1)
-            least, most = (
-                torch.where(solved, end.maximum(floor).minimum(plain.repair), roles)
-                for end in self._on_device(fit.repairs)[:, :2].T
-            )
-            known["repair"] = most
-        return ConvexVerdict(
-            **known,
-            parameters=torch.where(solved[:, None], parameters, torch.nan),
-            lower=torch.where(self.stray, torch.inf, lower),
-            upper=torch.where(self.stray, torch.inf, self._on_device(upper)),
-            repair_lower=least,
-        )
+            ends = self._on_device(fit.repairs)[:, :2].T.maximum(torch.where(plain.accepted, 0, exceptions + 1))
+            least, most = torch.where(solved, ends.minimum(plain.repair), fit.costs.shape[2])
+            plain = replace(plain, local=local.minimum(plain.local), repair=most)
+        parameters = self._on_device(self.programs.parameters(fit.points)).take_along_dim(chosen[:, None, None], 1)
+        bounds = self._on_device(np.where(allowed[..., None], fit.bounds, np.inf).min(1))
+        lower, upper = torch.where(self.stray, torch.inf, bounds.T)
+        parameters = torch.where(solved[:, None], parameters[:, 0], torch.nan)
+        return ConvexVerdict(**vars(plain), parameters=parameters, lower=lower, upper=upper, repair_lower=least)

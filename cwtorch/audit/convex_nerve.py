@@ -70,7 +70,7 @@ class ConvexNerve(Nerve):
         outside, cores, idle = np.zeros((0, self.roles), np.int8), set(), 0
         while True:
             for roles in minimal_transversals(outside, 1):
-                if (idle := idle + 1) > PATIENCE * (1 + len(outside)) ** 0.5:
+                if (idle := idle + 1) > PATIENCE:
                     raise InputError(
                         f"limit was too high: no further set turned up in {idle:,} tries. Pass a lower one."
                     )
@@ -143,7 +143,7 @@ def explain_convex(
         return dict(zip(atlas.parameter_names(witness, channels), values.tolist(), strict=False))
 
     certificate = []
-    if None not in nerve:
+    if nerve.decide(0) != "accepted":
         roles = np.flatnonzero(fit.proofs[0, candidates].any(0))
         roles = roles[fit.weights[0, known["witness"], roles].argsort()].tolist()
         certificate = nerve.shrunk(list(range(nerve.roles)) if roles in nerve else roles)

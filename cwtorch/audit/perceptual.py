@@ -19,16 +19,16 @@ from cwtorch_kernels.features.op import feature_distance_op
 from cwtorch_kernels.ssim.op import dissimilarity_op
 from cwtorch_kernels.ssim.reference import blur
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 def _learning(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
 def _mended(images: Tensor) -> tuple[Tensor, Tensor]:
-    """(...,C,H,W) with 0 for what is not finite, so that gradients stay finite; and NaN (...,H,W) at those pixels."""
-    if not images.is_floating_point():
-        return images, images.new_zeros((), dtype=torch.float32)
-    return images.nan_to_num(0, 0, 0), (images.detach() * 0).sum(-3)
+    """(B,C,H,W) with 0 for what is not finite, so that gradients stay finite; and NaN (B,H,W) at those pixels."""
+    return images.nan_to_num(0, 0, 0), (images.detach() * 0).sum(1)
 
 
 class Perceptual(ABC):
@@ -70,7 +70,8 @@ class FeatureDistance(Perceptual):
         backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect.
         layers: names of submodules whose (B,C,H,W) outputs are compared; later ones are not run. By default, the
             module's own output: a map, or a list or dict of maps.
-        mean, std: per channel, for images from 0 to 1; by default ImageNet's. Grey images are repeated to match.
+        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, ImageNet's if
+            the first convolution takes three channels, and otherwise the images go in as they are.
 
     >>> import cwtorch as cw
     >>> loss = FeatureDistance(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.ReLU()))
@@ -85,12 +86,15 @@ class FeatureDistance(Perceptual):
         self,
         backbone: torch.nn.Module,
         layers: Sequence[str] | None = None,
-        mean: Sequence[float] = (0.485, 0.456, 0.406),
-        std: Sequence[float] = (0.229, 0.224, 0.225),
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
     ) -> None:
         if not isinstance(backbone, torch.nn.Module):
             raise InputError(f"backbone was {described(backbone)}. Pass a torch.nn.Module.")
-        if not all(isinstance(each, Sequence) for each in (mean, std)) or not 0 < len(mean) == len(std):
+        if mean is None and std is None:
+            first = next((each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d)), None)
+            mean, std = IMAGENET if first is not None and first.in_channels == 3 else ((0,), (1,))
+        if not isinstance(mean, Sequence) or not isinstance(std, Sequence) or not 0 < len(mean) == len(std):
             raise InputError(f"mean was {mean!r} and std {std!r}. Pass two lists with one number for each channel.")
         self.mean = tuple(number("mean", each, -1e6, 1e6) for each in mean)
         self.std = tuple(number("std", each, 1e-6, 1e6) for each in std)

@@ -100,7 +100,7 @@ def decide(evidence: Evidence, allowed: Tensor | None, threshold: float, excepti
     if allowed is not None:
         veto = ~allowed.any(1) if veto is None else veto | ~allowed.any(1)
     grade, witness, requested, chosen, accepted, certificate, valid, local, repair, blocked = certify_op(
-        costs.detach(), allowed, active, veto, threshold, exceptions, diagnostics
+        costs.detach() if costs.requires_grad else costs, allowed, active, veto, threshold, exceptions, diagnostics
     )
     if costs.requires_grad or transformed():
         grade, requested = (
@@ -110,15 +110,16 @@ def decide(evidence: Evidence, allowed: Tensor | None, threshold: float, excepti
     if known_local is not None:
         local = torch.where(valid, known_local, torch.inf)
     asked = (None, None) if allowed is None else (requested, chosen)
-    extras = (local, repair, blocked) if diagnostics else (None, None, None)
     return Verdict(
         grade,
         witness,
         *asked,
         accepted,
         certificate,
-        *extras,
-        audited.expand_as(grade).clone(),
+        local if diagnostics else None,
+        repair if diagnostics else None,
+        blocked if diagnostics else None,
+        (audited if audited.shape == grade.shape else audited.expand_as(grade)).clone(),
         valid,
         threshold,
     )

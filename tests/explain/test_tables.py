@@ -95,7 +95,7 @@ def test_a_decision_survives_any_error_within_delta(seed, delta):
 def test_a_tie_in_float32_falls_as_in_certify():
     costs = torch.tensor([[0.1, 0.1]])  # above the float64 0.1
     why = cw.explain(costs, 0.1)
-    assert why.accepted and why.decide() == "accepted" and why.certificate == why.repair == [] and None in why.nerve
+    assert why.accepted and why.decide() == "accepted" and why.certificate == why.repair == [] and [0, 1] in why.nerve
 
 
 def test_action_and_active_narrow_the_question():

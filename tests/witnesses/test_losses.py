@@ -107,6 +107,14 @@ def test_gradients_ranges_autocast_and_compilation(device, name):
     )
 
 
+def test_a_module_for_grey_images_gets_them_as_they_are():
+    net, (edited, witness) = torch.nn.Conv2d(1, 4, 1), torch.rand(2, 1, 1, 6, 6)
+    truth = (normalize(net(edited), dim=1) - normalize(net(witness), dim=1)).square().sum(1).mean().sqrt() / 2
+    assert cw.regional_costs(edited, witness[None], cw.grid(1), cw.FeatureDistance(net)).item() == pytest.approx(
+        truth.item(), rel=1e-5
+    )
+
+
 def test_the_backbone_is_frozen_and_checked_on_load(tmp_path):
     net, (source, edited) = small_network(), torch.rand(2, 2, 1, 8, 8)
     auditor = cw.Auditor(cw.atlas.identity(), cw.grid(2), cw.FeatureDistance(net), threshold=0.1)

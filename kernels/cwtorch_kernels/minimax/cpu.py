@@ -149,7 +149,7 @@ def fit(strata: Strata, problem: Problem, exceptions: int, threshold: float = 0,
     table, new = (pairs, count, roles), np.zeros
     outputs = new(table), new((pairs, count, size)), new((pairs, count, 2)), new(table), new(table, bool)
     result = Fit(*outputs, new(pairs), new((pairs, 3), np.int64), new((pairs, size)))
-    problem = Problem(*(np.require(array, requirements="CW") for array in problem))
+    problem = Problem(*(np.require(array, requirements=["C", "W"]) for array in problem))
     kernel, settings, total = _kernel(), (exceptions, float(threshold), budget), roles + faces
 
     def share(start: int, stop: int) -> None:

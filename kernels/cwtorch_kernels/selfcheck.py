@@ -10,7 +10,10 @@ from torch import Tensor
 from cwtorch_kernels.boxes.reference import label_boxes
 from cwtorch_kernels.certify.reference import certify
 from cwtorch_kernels.costs.reference import costs, costs_backward
+from cwtorch_kernels.features.reference import feature_distance
+from cwtorch_kernels.gram.reference import gram
 from cwtorch_kernels.screen.reference import screen
+from cwtorch_kernels.ssim.reference import blur, dissimilarity, dissimilarity_backward
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 """Of a result's error, relative to its largest entry. Integers and flags must be equal."""
@@ -115,6 +118,27 @@ def _screen_problem(roles: str, loss: str, dtype: torch.dtype, rand: Callable[..
     )
 
 
+def _witness_problems(rand: Callable[..., Tensor]) -> Iterator[Problem]:
+    """The ops behind convex atlases and perceptual losses."""
+    edited, images, levels = rand(2, 2, 13, 27), (255 * rand(2, 9, 2, 13, 27)).byte(), [0.0, 1.0, 0.0, 255.0]
+    for roles, count, split in [("labels", 9, False), ("weights", 1, True)]:
+        arguments = (
+            edited[..., :7, :19],
+            images[:, :count, :, :7, :19],
+            *_roles(roles, 2, 7, 19, rand),
+            rand(2, 7, 19) < 0.8,
+        )
+        yield Problem(f"Gram matrices: {roles}", gram, (*arguments, split, levels))
+    keep = (rand(2, 1, 13, 27) < 0.9).double()
+    inputs = edited.double(), images[:, :2], torch.where(keep > 0, 1 / blur(keep), 0)[:, 0], levels
+    inputs[0][1, 0, 3, :3] = torch.nan
+    yield Problem("dissimilarity", dissimilarity, inputs)
+    yield Problem("gradients: dissimilarity", dissimilarity_backward, (rand(2, 2, 13, 27).double(), *inputs, True))
+    yield Problem(
+        "feature distances", feature_distance, (rand(2, 21, 5, 9), rand(2, 21, 5, 9) * (rand(2, 1, 5, 9) < 0.8))
+    )
+
+
 def problems() -> Iterator[Problem]:
     """Between them, these reach every branch of every kernel."""
     generator = torch.Generator().manual_seed(0)
@@ -142,4 +166,5 @@ def problems() -> Iterator[Problem]:
         yield Problem(name, certify, (table, *flags, 0.9, exceptions, dtype == single))
     for roles, loss, dtype in [("grid", "rmse", single), ("labels", "max", single), ("weights", "mae", double)]:
         yield _screen_problem(roles, loss, dtype, rand)
+    yield from _witness_problems(rand)
     yield Problem("label boxes", label_boxes, (_roles("labels", 3, 19, 43, rand)[0], 6))

@@ -1,5 +1,104 @@
-"""There is no Triton kernel: on a GPU, torch's own float64 operations do the work."""
+"""The Triton kernel for regional Gram matrices. One program sums a block of one matrix over its role's box."""
 
-from cwtorch_kernels.gram.reference import gram
+import triton
+import triton.language as tl
+from torch import Tensor
 
-__all__ = ["gram"]
+from cwtorch_kernels.dispatch import strides
+from cwtorch_kernels.gram.reference import allocate
+
+PRODUCTS = 2048
+"""float64 sums that a program holds: planes × planes × pixels."""
+
+
+@triton.jit
+def _planes(
+    edit: tl.tensor,
+    basis: tl.tensor,
+    plane_stride: tl.tensor,
+    plane: tl.tensor,
+    live: tl.tensor,
+    count: int,
+    planes: int,
+    LEVELS: tl.constexpr,
+) -> tl.tensor:
+    """(planes, pixels) as shares of the range: the `count` basis images, ones if there is room, and the edit."""
+    ours = (tl.load(edit, live, other=0).to(tl.float64) - tl.full((), LEVELS[0], tl.float64)) * tl.full(
+        (), 1 / LEVELS[1], tl.float64
+    )
+    theirs = tl.load(basis[None, :] + plane.to(tl.int64) * plane_stride, live[None, :] & (plane < count), other=0).to(
+        tl.float64
+    )
+    theirs = (theirs - tl.full((), LEVELS[2], tl.float64)) * tl.full((), 1 / LEVELS[3], tl.float64)
+    return tl.where(live[None, :], tl.where(plane < count, theirs, tl.where(plane == planes - 1, ours[None, :], 1)), 0)
+
+
+@triton.jit
+def products(
+    edited: tl.tensor,
+    e: tl.tuple,
+    basis: tl.tensor,
+    w: tl.tuple,
+    members: tl.tensor,
+    r: tl.tuple,
+    boxes: tl.tensor,
+    box_stride: int,
+    keep: tl.tensor,
+    k: tl.tuple,
+    out: tl.tensor,
+    count: int,
+    planes: int,
+    roles: int,
+    groups: int,
+    depth: int,
+    LEVELS: tl.constexpr,
+    MASKS: tl.constexpr,
+    BK: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
+    """A matrix sums over `depth` channels."""
+    matrix = tl.program_id(0).to(tl.int64)
+    b, role, group = matrix // groups // roles, matrix // groups % roles, matrix % groups
+    i, j = (tl.program_id(1) * BK + tl.arange(0, BK))[:, None], (tl.program_id(2) * BK + tl.arange(0, BK))[:, None]
+    box = boxes + b * box_stride + 4 * role
+    top, left = tl.load(box), tl.load(box + 2)
+    across = tl.maximum(tl.load(box + 3) - left, 0)
+    area = tl.maximum(tl.load(box + 1) - top, 0) * across
+    total = tl.zeros((BK, BK, BP), tl.float64)
+    for first in range(0, area, BP):
+        place = first + tl.arange(0, BP)
+        y, x = (top + place // across).to(tl.int64), (left + place % across).to(tl.int64)
+        member = tl.load(members + b * r[0] + role * r[1] + y * r[2] + x * r[3], place < area, other=0)
+        live = (place < area) & (member > 0 if MASKS else member == role)
+        if keep is not None:
+            live = live & (tl.load(keep + b * k[0] + y * k[1] + x * k[2], live, other=0) != 0)
+        for c in range(depth):
+            edit = edited + b * e[0] + (group + c) * e[1] + y * e[2] + x * e[3]
+            images = basis + b * w[0] + (group + c) * w[2] + y * w[3] + x * w[4]
+            rows = _planes(edit, images, w[1], i, live, count, planes, LEVELS)
+            columns = _planes(edit, images, w[1], j, live, count, planes, LEVELS)
+            product = rows[:, None, :] * columns[None, :, :]  # before the weight, so that the matrix is symmetric
+            total += product * member.to(tl.float64)[None, None, :] if MASKS else product
+    tl.store(
+        out + (matrix * planes + i) * planes + tl.trans(j), tl.sum(total, 2), (i < planes) & (tl.trans(j) < planes)
+    )
+
+
+def gram(
+    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
+) -> Tensor:
+    out, boxes, r = allocate(edited, basis, members, boxes, keep, split), boxes.contiguous(), strides(members)
+    pairs, roles, groups, planes, _ = out.shape
+    block = min(triton.next_power_of_2(planes), 8)
+    if pairs:
+        products[(pairs * roles * groups, *[triton.cdiv(planes, block)] * 2)](
+            *(edited, strides(edited), basis, strides(basis), members, r if len(r) == 4 else (r[0], 0, *r[1:])),
+            *(boxes, strides(boxes)[0], keep, strides(keep, 3), out),
+            *(basis.shape[1], planes, roles, groups, edited.shape[1] // groups),
+            LEVELS=tuple(map(float, levels)),
+            MASKS=members.dim() == 4,
+            BK=block,
+            BP=PRODUCTS // block**2,
+            num_warps=8,
+        )
+    return out

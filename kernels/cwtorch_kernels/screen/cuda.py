@@ -102,5 +102,6 @@ def screen(
             BN=TILE,
             BP=32 if witnesses.dtype == torch.float64 else 64,
             num_warps=8,
+            maxnreg=255,
         )
     return states

@@ -1,5 +1,203 @@
-"""There is no Triton kernel: on a GPU, torch's own operations do the work."""
+"""The Triton kernels for structural dissimilarity.
 
-from cwtorch_kernels.ssim.reference import dissimilarity, dissimilarity_backward
+The window is separable. One kernel blurs four planes (B,C,4,H,W) of one witness along rows, and the next blurs them
+along columns as it reads them.
+"""
 
-__all__ = ["dissimilarity", "dissimilarity_backward"]
+from types import FunctionType
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cwtorch_kernels.dispatch import strides
+from cwtorch_kernels.ssim import reference
+
+BLOCK, RADIUS, TAPS = tl.constexpr(256), tl.constexpr(reference.RADIUS), tl.constexpr(reference.TAPS)
+
+# The reference's own formulas, with their constants in the form that Triton can read.
+_GLOBALS = {"tl": tl, "Any": tl.tensor, "C1": tl.constexpr(reference.C1), "C2": tl.constexpr(reference.C2)}
+_terms, _pulls = (
+    triton.jit(FunctionType(each.__code__, {**_GLOBALS, "__name__": __name__}))
+    for each in (reference.terms, reference.pulls)
+)
+
+
+@triton.jit
+def _pixels(height: int, width: int) -> tuple[tl.tensor, ...]:
+    """This program's pair, rows and columns, and which of them exist."""
+    blocks = tl.cdiv(height * width, BLOCK)
+    pixel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return (
+        (tl.program_id(0) // blocks).to(tl.int64),
+        (pixel // width).to(tl.int64),
+        (pixel % width).to(tl.int64),
+        pixel < height * width,
+    )
+
+
+@triton.jit
+def _blurred(at: tl.tensor, stride: int, place: tl.tensor, size: int, live: tl.tensor) -> tl.tensor:
+    """The window along one axis, on which the values `at` lie at `place`."""
+    total = tl.zeros(at.shape, at.dtype.element_ty)
+    for tap in tl.static_range(2 * RADIUS + 1):
+        inside = live & (place + (tap - RADIUS) >= 0) & (place + (tap - RADIUS) < size)
+        total += tl.load(at + (tap - RADIUS) * stride, inside, other=0) * TAPS[tap]
+    return total
+
+
+@triton.jit
+def _finite(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < float("inf"), values, 0)
+
+
+@triton.jit
+def _sum_and_gap(
+    images: tl.tuple,
+    steps: tl.tuple,
+    b: tl.tensor,
+    c: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    live: tl.tensor,
+    LEVELS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """x + y − 1 and x − y at the audited pixels, and 0 elsewhere; and which those are."""
+    e, w, n = steps
+    norm = tl.load(images[2] + b * n[0] + y * n[1] + x * n[2], live, other=0)
+    ours = tl.load(images[0] + b * e[0] + c * e[1] + y * e[2] + x * e[3], live, other=0).to(norm.dtype)
+    theirs = tl.load(images[1] + b * w[0] + c * w[1] + y * w[2] + x * w[3], live, other=0).to(norm.dtype)
+    ours, theirs = (ours - LEVELS[0]) * (1 / LEVELS[1]), (theirs - LEVELS[2]) * (1 / LEVELS[3])
+    return tl.where(norm > 0, ours + theirs - 1, 0), tl.where(norm > 0, ours - theirs, 0), norm
+
+
+@triton.jit
+def along_rows(
+    images: tl.tuple,
+    steps: tl.tuple,
+    pulls: tl.tensor,
+    planes: tl.tensor,
+    channels: int,
+    height: int,
+    width: int,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Blur `pulls` or, without them, the sum, the gap and their squares."""
+    b, y, x, live = _pixels(height, width)
+    size = tl.cast(height, tl.int64) * width
+    for channel in range(channels):
+        c = tl.cast(channel, tl.int64)
+        at = (b * channels + c) * 4 * size + y * width + x
+        if pulls is not None:
+            for moment in range(4):
+                tl.store(planes + at + moment * size, _blurred(pulls + at + moment * size, 1, x, width, live), live)
+        else:
+            mean = tl.zeros((BLOCK,), planes.dtype.element_ty)
+            shift, spread, noise = mean, mean, mean
+            for tap in tl.static_range(2 * RADIUS + 1):
+                column = x + (tap - RADIUS)
+                both, gap, _ = _sum_and_gap(
+                    images, steps, b, c, y, column, live & (column >= 0) & (column < width), LEVELS
+                )
+                mean, shift = mean + both * TAPS[tap], shift + gap * TAPS[tap]
+                spread, noise = spread + both * both * TAPS[tap], noise + gap * gap * TAPS[tap]
+            moments = mean, shift, spread, noise
+            for moment in tl.static_range(4):
+                tl.store(planes + at + moment * size, moments[moment], live)
+
+
+@triton.jit
+def along_columns(
+    images: tl.tuple,
+    steps: tl.tuple,
+    planes: tl.tensor,
+    maps: tl.tensor,
+    pulls: tl.tensor,
+    to_edit: tl.tensor,
+    to_witness: tl.tensor,
+    pair_stride: tl.int64,
+    channels: int,
+    height: int,
+    width: int,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Finish the blur. From moments, write `maps`; or read their slopes there and write the `pulls` on the moments.
+    From pulls, add to the edit's gradient and write the witness's. `pair_stride` is that of `maps` or `to_witness`.
+    """
+    b, y, x, live = _pixels(height, width)
+    size, pixel = tl.cast(height, tl.int64) * width, y * width + x
+    total = tl.zeros((BLOCK,), planes.dtype.element_ty)
+    for channel in range(channels):
+        c = tl.cast(channel, tl.int64)
+        at = (b * channels + c) * 4 * size + pixel
+        first, second = (
+            _blurred(planes + at, width, y, height, live),
+            _blurred(planes + at + size, width, y, height, live),
+        )
+        third, fourth = (
+            _blurred(planes + at + 2 * size, width, y, height, live),
+            _blurred(planes + at + 3 * size, width, y, height, live),
+        )
+        both, gap, norm = _sum_and_gap(images, steps, b, c, y, x, live, LEVELS)
+        if to_edit is not None:
+            on_both, on_gap = (
+                tl.where(norm > 0, _finite(first + 2 * both * third), 0),
+                tl.where(norm > 0, _finite(second + 2 * gap * fourth), 0),
+            )
+            own = to_edit + (b * channels + c) * size + pixel
+            tl.store(own, tl.load(own, live) + (on_both + on_gap) * (1 / LEVELS[1]), live)
+            if to_witness is not None:
+                tl.store(to_witness + b * pair_stride + c * size + pixel, (on_both - on_gap) * (1 / LEVELS[3]), live)
+        else:
+            mean, shift = first * norm, second * norm
+            spread, noise = tl.maximum(third * norm - mean * mean, 0), tl.maximum(fourth * norm - shift * shift, 0)
+            light, structure, bright, busy = _terms(mean, shift, spread, noise)
+            total += light + structure - light * structure
+            if pulls is not None:
+                slope = tl.load(maps + b * pair_stride + pixel, live, other=0) * norm / (2 * channels)
+                found = _pulls(slope, mean, shift, light, structure, bright, busy)
+                for moment in tl.static_range(4):
+                    tl.store(pulls + at + moment * size, _finite(found[moment]), live)
+    if pulls is None and to_edit is None:
+        tl.store(maps + b * pair_stride + pixel, total / (2 * channels), live)
+
+
+def _launch(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: list[float], *rest: Any) -> None:
+    pairs, channels, height, width = images[0].shape
+    if pairs:
+        # A fused multiply-add would round the edit and the witness differently, and equal images would not give 0.
+        kernel[(pairs * triton.cdiv(height * width, BLOCK.value),)](
+            images,
+            tuple(map(strides, images)),
+            *rest,
+            channels,
+            height,
+            width,
+            LEVELS=tuple(map(float, levels)),
+            num_warps=8,
+            enable_fp_fusion=False,
+            maxnreg=255,
+        )
+
+
+def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
+    out, planes = reference.allocate(edited, witnesses, norms), norms.new_empty(4 * edited.numel())
+    for q, witness in enumerate(witnesses.unbind(1)):
+        _launch(along_rows, (edited, witness, norms), levels, None, planes)
+        _launch(along_columns, (edited, witness, norms), levels, planes, out[:, q], None, None, None, out.stride(0))
+    return out
+
+
+def dissimilarity_backward(
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], both_sides: bool
+) -> tuple[Tensor, Tensor]:
+    to_edit, to_witnesses = reference.allocate_backward(slopes, edited, witnesses, both_sides)
+    slopes, (planes, pulls) = slopes.contiguous(), norms.new_empty(2, 4 * edited.numel())
+    for q, witness in enumerate(witnesses.unbind(1)):
+        images, target = (edited, witness, norms), to_witnesses[:, q] if both_sides else None
+        _launch(along_rows, images, levels, None, planes)
+        _launch(along_columns, images, levels, planes, slopes[:, q], pulls, None, None, slopes.stride(0))
+        _launch(along_rows, images, levels, pulls, planes)
+        _launch(along_columns, images, levels, planes, None, None, to_edit, target, to_witnesses.stride(0))
+    return to_edit, to_witnesses

@@ -116,7 +116,7 @@ def row(name, runs):
 def main():
     parser = argparse.ArgumentParser(prog="python -m experiments.editor", description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--digits", type=int, default=6000, help="test digits to evaluate on")
     options, start = parser.parse_args(), time.process_time()
     data = digits.load("train", JUDGE.stop)

@@ -126,10 +126,10 @@ def contest(count, sizes, mode, suffix, device, masks=False):
 MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
 CASES = {
     "folders: 8,000 grey PNG 28²": partial(contest, 8000, [(28, 28)], "L", "png"),
-    "folders: 1,500 JPEG 256²": partial(contest, 1500, [(256, 256)], "RGB", "jpg"),
-    "folders: 400 RGBA PNG 333×251": partial(contest, 400, [(333, 251)], "RGBA", "png"),
-    "folders: 200 PNG of 32 sizes, masks": partial(contest, 200, MIXED, "RGB", "png", masks=True),
-    "folders: 160 PNG 512²": partial(contest, 160, [(512, 512)], "RGB", "png"),
+    "folders: 2,000 JPEG 256²": partial(contest, 2000, [(256, 256)], "RGB", "jpg"),
+    "folders: 600 RGBA PNG 333×251": partial(contest, 600, [(333, 251)], "RGBA", "png"),
+    "folders: 300 PNG of 32 sizes, masks": partial(contest, 300, MIXED, "RGB", "png", masks=True),
+    "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),
     "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
 }
 

@@ -41,6 +41,8 @@ def calibrate(
         files, atlas, grid, border, ignore_saturated, loss=loss, exceptions=exceptions, free_margin=free_margin
     )
     scoring.calibrate(files, auditor, coverage, device=device, workers=workers).save(out)
-    for action, threshold in (auditor.action_thresholds or {None: auditor.threshold}).items():
-        typer.echo(f"Threshold{'' if action is None else f' of {action!r}'}: {threshold:.6g}")
+    for action, threshold in (auditor.action_thresholds or {}).items():
+        typer.echo(f"Threshold of {action!r}: {threshold:.6g}")
+    if not auditor.action_thresholds:
+        typer.echo(f"Threshold: {auditor.threshold:.6g}")
     typer.echo(f"Calibrated on {len(files):,} pairs at coverage {coverage:g}, and saved to {out}")

@@ -20,7 +20,8 @@ def report(
     from cwtorch import scoring
     from cwtorch.scoring.results import Folder
 
-    inputs = map(Path, Folder(folder).locations().values())
+    inputs = [Path(path) for path in Folder(folder).locations().values()]
+    shared.check_target("--out", out, *inputs)
     shared.check_target("--csv", csv, *inputs, out)
     typer.echo(f"Report: {scoring.write_report(folder, out=out, worst=worst, partial=partial)}")
     if csv is not None:

@@ -48,7 +48,7 @@ class _InOrder:
         if index < self._next:
             self._iterator, self._next = iter(self._items), 0
         skip, self._next = index - int(self._next), float("inf")  # after an exception, start again
-        item = next(islice(self._iterator, skip, None))
+        item: Any = next(islice(self._iterator, skip, None))
         self._next = index + 1
         return item
 
@@ -70,6 +70,7 @@ class Feed:
         self._stored = auditor.atlas.source_dims == 5
         self._order: list[int] | None = None
         self.actions = auditor.atlas.actions
+        self.indices = {action: index for index, action in enumerate(self.actions)}
         if self.files is not None:
             self._check(self.files)
 
@@ -126,12 +127,22 @@ class Feed:
             return Pair(failed(row, cause), {})
 
     def _action(self, action: Any) -> int:
-        """A manifest's cells are text, so an index may be too."""
-        if isinstance(action, str) and action not in self.actions and action.isdecimal():
-            action = int(action)
+        """The index of a name or an index. A manifest's cells are text, so there an index is too."""
+        if isinstance(action, str) and action in self.indices:
+            return self.indices[action]
         if not self.actions:  # a stored atlas without names
             return int(action)
+        if self.files is not None and action.isdecimal():
+            action = int(action)
         return int(action_indices(action, self.actions, 1, torch.device("cpu")))
+
+    @property
+    def has_own_roles(self) -> bool:
+        """Whether the pairs bring roles in place of the auditor's, as far as the first one shows."""
+        if self.files is not None:
+            return self.files.has_labels
+        first = self.read(0)
+        return first.roles is not None or "labels" in first.arrays
 
     def _suited(self, row: Row, item: Mapping[str, Any], arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         if self._stored and "witnesses" not in arrays and "source" in arrays:
@@ -146,7 +157,7 @@ class Feed:
         if "action" in item and len(self.actions) != 1:  # with one action there is nothing to request
             if item["action"] is None:
                 raise InputError("this pair has no action. Give one to every pair, or to none.")
-            index = self._action(row["action"])
+            index = self._action(item["action"])
             arrays["action"], row["action"] = np.array(index), self.actions[index] if self.actions else row["action"]
         if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype == np.uint16]:
             gain, bias = self._levels([arrays[name] for name in wide])
@@ -201,5 +212,5 @@ def _checksum(row: Row, arrays: dict[str, NDArray[Any]], roles: Roles | None) ->
     text = [row, [(name, array.shape) for name, array in arrays.items()], roles and storage.fingerprint(*roles.state())]
     checksum = zlib.crc32(repr(text).encode())
     for array in arrays.values():
-        checksum = zlib.crc32(np.ascontiguousarray(array), checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
     return checksum

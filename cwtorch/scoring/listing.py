@@ -14,7 +14,7 @@ import pyarrow as pa
 from cwtorch import tables
 from cwtorch.errors import InputError
 from cwtorch.scoring.embedded import Embedded
-from cwtorch.scoring.results import RUN_FILE
+from cwtorch.scoring.results import AUDITOR_FILE
 
 IMAGES = ("source", "edited", "mask", "labels")
 TAGS = ("id", "action", "unit", "group")
@@ -53,7 +53,7 @@ def _images_in(folder: Path) -> dict[str, str]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Pass two folders of images, or one manifest.")
     found: dict[str, str] = {}
-    pending = [("", (folder.resolve(),))]
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", (folder.resolve(),))]
     while pending:
         prefix, ancestors = pending.pop()
         with os.scandir(folder / prefix) as entries:
@@ -63,7 +63,7 @@ def _images_in(folder: Path) -> dict[str, str]:
                     continue
                 if entry.is_dir():
                     real = Path(entry.path).resolve()
-                    if real not in ancestors and not (real / RUN_FILE).exists():
+                    if real not in ancestors and not (real / AUDITOR_FILE).exists():
                         pending.append((f"{prefix}{name}/", (*ancestors, real)))
                 elif "." in name and name.rpartition(".")[2].lower() in _SUFFIXES:
                     path = os.fsencode(prefix + name).decode(errors="backslashreplace")
@@ -94,21 +94,22 @@ def from_pie_bench(mapping: Path, edits: Path) -> Listing:
     """Sources lie in `annotation_images` beside the mapping. Edits have their paths, or are named by id."""
     remedy = "A .json file must be PIE-Bench's mapping_file.json; save other manifests as JSON Lines (.jsonl)."
 
-    def distinct(members: list[tuple[str, object]]) -> dict[str, object]:
-        refuse_duplicates(pd.Series([name for name, _ in members], range(1, len(members) + 1)), mapping)
+    names: list[str] = []
+
+    def noted(members: list[tuple[str, object]]) -> dict[str, object]:
+        names[:] = [name for name, _ in members]  # the outermost object comes last
         return dict(members)
 
     try:
-        entries = json.loads(mapping.read_text(encoding="utf-8-sig"), object_pairs_hook=distinct)
+        entries = json.loads(mapping.read_text(encoding="utf-8-sig"), object_pairs_hook=noted)
         sources = [str(entry["image_path"]) for entry in entries.values()]
         masks = [entry["mask"] for entry in entries.values()]
         runs = [each if isinstance(each, str) else " ".join(map(str, each)) for each in masks]
-    except InputError:
-        raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{mapping} cannot be read ({type(error).__name__}: {error}). {remedy}") from error
     if not entries:
         raise InputError(f"{mapping} lists no pairs. {remedy}")
+    _refuse_duplicates(pd.Series(names, range(1, len(names) + 1)), mapping)
     files = _images_in(edits)
     cells = {
         "id": list(entries),
@@ -121,7 +122,7 @@ def from_pie_bench(mapping: Path, edits: Path) -> Listing:
     return Listing(_arrays(cells), roots, runs=True)
 
 
-def refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
+def _refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
     if not ids.is_unique:
         repeated = ids[ids == ids[ids.duplicated()].iloc[0]]
         raise InputError(f"{where} has a duplicate id, in {tables.some_rows(repeated)}. Give each pair its own id.")
@@ -178,7 +179,9 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
         texts = table[label]
         if name not in TAGS:
             texts = texts.str.replace("\\", "/")  # as Windows writes paths
-        absent = tables.missing(texts) if name in ("mask", "labels") else None
+        elif name in ("unit", "group"):  # one unit that is typed in two ways would count as two
+            texts = texts.str.normalize("NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
+        absent = tables.missing(texts) if name == "mask" else None
         cells[name] = pa.array(texts.to_numpy(object), pa.large_string(), mask=absent)
 
     numbers = pd.Series(range(len(table)), table.index).astype(str)
@@ -187,7 +190,7 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
         ids = ids.str.replace("\\", "/").where(ids != "", numbers)
     elif (ids == "").any():
         raise InputError(f"{path} has no id in {tables.some_rows(ids[ids == ''])}. Give each pair its own id.")
-    refuse_duplicates(ids, path)
+    _refuse_duplicates(ids, path)
     cells["id"] = pa.array(ids.to_numpy(object), pa.large_string())
     return Listing(
         cells,

@@ -154,7 +154,7 @@ class Pairs(Dataset[dict[str, Any]]):
         index = range(len(self))[index]
         files = {}
         for name in self._files:
-            if (cell := self._cell(name, index)) is not None or name not in ("mask", "labels"):
+            if (cell := self._cell(name, index)) is not None or name != "mask":
                 files[name] = self._decode(name, cell)
         shape = files["edited"].shape
         if any(pixels.shape != shape and pixels.shape != shape[1:] for pixels in files.values()):

@@ -1,8 +1,10 @@
 """One self-contained HTML page about a result folder."""
 
 import base64
+import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +23,7 @@ from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.pairs import Pairs
 from cwtorch.scoring.results import AUDITOR_FILE, PICTURES, REPORT_FILE, Folder, Row, writing
 from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, deciding_grade, percent, summarize
-from cwtorch.storage import PathLike
+from cwtorch.storage import PathLike, atomic
 
 MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS = 48, 1024, 16, 50
 
@@ -84,26 +86,25 @@ def _explained(feed: Feed, row: Row) -> Explanation:
     return why
 
 
-def _cases(folder: Folder, rows: list[Row], reopen: Callable[[], Feed | str]) -> Iterator[dict[str, Any]]:
-    """Each row with its picture and words. Both are kept in the folder, so a report outlives the images."""
-    for row in rows:
-        stem = folder.path / PICTURES / f"{row['position']}-{row['stamp']}"
-        picture, words = stem.with_suffix(".jpg"), stem.with_suffix(".txt")
-        if not (picture.exists() and words.exists()):
-            try:
-                if isinstance(feed := reopen(), str):
-                    raise InputError(feed)
-                why = _explained(feed, row)
-            except InputError as error:
-                yield {**row, "picture": None, "words": f"No picture: {error}"}
-                continue
-            stem.parent.mkdir(exist_ok=True)
-            with writing(picture) as draft:
-                why.figure().savefig(draft, format="jpeg", pil_kwargs={"quality": 88})
-            with writing(words) as draft:
-                draft.write_text(why.text, encoding="utf-8")
-        encoded = base64.b64encode(picture.read_bytes()).decode()
-        yield {**row, "picture": encoded, "words": words.read_text(encoding="utf-8")}
+def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) -> tuple[bytes, str]:
+    """A pair's JPEG and its explanation. Both are kept in the folder, so that a report outlives the images."""
+    stem = folder.path / PICTURES / f"{row['position']}-{row['stamp']}"
+    files = stem.with_suffix(".jpg"), stem.with_suffix(".txt")
+    if all(file.exists() for file in files):
+        return files[0].read_bytes(), files[1].read_text(encoding="utf-8")
+    try:
+        if isinstance(feed := reopen(), str):
+            raise InputError(feed)
+        why = _explained(feed, row)
+    except InputError as error:
+        return b"", f"No picture: {error}"
+    why.figure().savefig(picture := io.BytesIO(), format="jpeg", pil_kwargs={"quality": 88})
+    with suppress(OSError):  # the folder may be someone else's, and read-only
+        stem.parent.mkdir(exist_ok=True)
+        for file, content in zip(files, (picture.getvalue(), why.text.encode()), strict=True):
+            with atomic(file) as draft:
+                draft.write_bytes(content)
+    return picture.getvalue(), why.text
 
 
 def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
@@ -174,7 +175,11 @@ def write_report(
         except (InputError, OSError) as error:
             return str(error)
 
-    page = _page(summary, found.path.resolve().name, list(_cases(found, summary.worst[:worst], reopen)))
+    cases = []
+    for row in summary.worst[:worst]:
+        picture, words = _illustration(found, row, reopen)
+        cases.append({**row, "picture": base64.b64encode(picture).decode(), "words": words})
+    page = _page(summary, found.path.resolve().name, cases)
     target = found.path / REPORT_FILE if out is None else Path(out)
     with writing(target) as draft:
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")

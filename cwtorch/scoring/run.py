@@ -103,19 +103,20 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
     if files is not None:  # relative, so that the results and the images can move together
         paths = {name: _relative(path, out) for name, path in files.locations.items()}
         where = {"paths": paths, "options": files.options}
-    labelled = files is not None and files.has_labels
-    grid = None if labelled else auditor.roles.cells
-    roles = "label maps" if labelled else auditor.roles
+    own_roles, atlas, roles = feed.has_own_roles, auditor.atlas, auditor.roles
+    grid = None if own_roles else roles.cells
+    witnesses = ", ".join(map(repr, atlas.names[:3])) + f" and {len(atlas.names) - 3} more" * (len(atlas.names) > 3)
+    regions = "each pair's own" if own_roles else "{}×{} grid".format(*grid) if grid else len(roles)
     return Run(
         count=len(feed),
         part_size=whole_number("part_size", size, 1),
         auditor=auditor.fingerprint(),
         input=feed.fingerprint(),
-        threshold=auditor.threshold,
-        description=f"{str(auditor.atlas).strip('<>')}; roles: {str(roles).strip('<>')}; loss: {auditor.loss}; "
+        threshold=float(auditor.threshold),
+        description=f"atlas: {atlas.kind} ({witnesses or 'unnamed'}); roles: {regions}; loss: {auditor.loss}; "
         f"exceptions: {auditor.exceptions}",
         grid=None if grid is None else list(grid),
-        role_names=None if labelled or grid else list(auditor.roles.names),
+        role_names=None if own_roles or grid else list(roles.names),
         pairs=where,
         probe=_probe(feed, device) if auditor.atlas.renders else None,
     )
@@ -216,7 +217,6 @@ def calibrate(
             bar.advance(len(rows))
     if requests and not feed.actions:
         raise InputError("calibration by action needs named witnesses. Use cw.atlas.stored(names).")
-    index = {action: owner for owner, action in enumerate(feed.actions)}
-    found = calibration.thresholds(grades, units, [index[action] for action in requests], feed.actions, share)
+    found = calibration.thresholds(grades, units, [feed.indices[action] for action in requests], feed.actions, share)
     auditor.threshold, auditor.action_thresholds = found
     return auditor

@@ -180,7 +180,7 @@ class Summary(Tally):
             f"Patchworks       {self.patchwork_rate}",
             f"Audited share    {percent(self.audited.mean)} of an image, on average",
         ]
-        lines += [f"Unchanged        {self.unchanged:,} edits did nothing"] * bool(self.unchanged)
+        lines += [f"Unchanged        {self.unchanged:,} of the edits did nothing"] * bool(self.unchanged)
         # A file name may hold a terminal's control codes.
         return "\n".join(lines + [f"Error in {row['id']!r}: {_printable(row['error'])}" for row in self.failures[:3]])
 

@@ -12,7 +12,7 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from torch import distributed
+import torch
 
 from cwtorch.errors import InputError
 
@@ -21,6 +21,7 @@ _ROUNDS = count()
 
 @cache
 def _store() -> Any:
+    distributed: Any = torch.distributed
     # A rank that is done may wait for days; torchrun ends them all if one dies.
     store, _, _ = next(distributed.rendezvous("env://", timeout=timedelta(days=14)))
     return distributed.PrefixStore(f"cwtorch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -38,7 +38,9 @@ class _Epoch:
         self.metric = metric
         self.rejections: list[_Rejection] = []
         sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
-        self._real = unpadded(sampler).split(size) if isinstance(sampler, DistributedSampler) and size else ()
+        self._real: tuple[Tensor, ...] = (
+            unpadded(sampler).split(size) if isinstance(sampler, DistributedSampler) and size else ()
+        )
 
     def without_padding(self, batch: int, keep: Tensor | None, pairs: int, device: torch.device) -> Tensor | None:
         if not self._real or (real := self._real[batch]).all():

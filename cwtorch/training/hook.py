@@ -17,6 +17,7 @@ from cwtorch.training.arguments import extracted
 from cwtorch.training.metric import AuditMetric
 
 Extract = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
+_uncompiled: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
 
 
 @contextmanager
@@ -48,7 +49,7 @@ class Hook:
             editor.register_forward_hook(self._after, with_kwargs=True),
         )
 
-    @torch.compiler.disable
+    @_uncompiled
     def _before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._inputs = None
         if torch._C._current_graph_task_id() != -1:  # activation checkpointing runs the module again in backward
@@ -58,7 +59,7 @@ class Hook:
             self._inputs = _copied((args, kwargs))
         self.calls += 1
 
-    @torch.compiler.disable
+    @_uncompiled
     def _after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if self._inputs is None:
             return

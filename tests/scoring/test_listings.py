@@ -51,11 +51,20 @@ def test_mapped_columns_and_default_ids(folders, audit, tmp_path):
     assert set(rows.group) == {"tidy"} and rows.action.isna().all()
 
 
+def test_a_unit_typed_in_two_ways_is_one(folders, audit, tmp_path):
+    folders(1)
+    units = ["caf\u00e9 1", "cafe\u0301 1", "caf\u00e9\u00a0 1"]
+    rows = [f"{k},sources/0000.png,edits/0000.png,{unit}" for k, unit in enumerate(units)]
+    (tmp_path / "m.csv").write_text("\n".join(["id,source,edited,unit", *rows]), "utf-8")
+    assert set(audit(tmp_path / "m.csv").unit) == {units[0]}
+
+
 def test_folders_match_by_stem_at_any_depth(save, noise, audit, tmp_path):
     pixels = noise()
     for name in ("a/x/1.png", "b/x/1.PNG", "a/y/1.png", "b/y/1.png", "a/caf\u00e9.v2.png", "b/cafe\u0301.v2.png"):
         save(name, pixels)
     (tmp_path / "a/._1.png").write_text("a resource fork")
+    (tmp_path / "b/x/run.json").write_text("{}")
     (tmp_path / "b/notes.txt").write_text("not an image")
     (tmp_path / "a/x/loop").symlink_to(tmp_path / "a")
     assert audit(tmp_path / "a", tmp_path / "b").accepted.to_dict() == {"caf\u00e9.v2": True, "x/1": True, "y/1": True}
@@ -102,6 +111,9 @@ def test_pie_bench(save, audit, tmp_path):
     (tmp_path / "pie/mapping_file.json").write_text(json.dumps(mapping))
     rows = audit(tmp_path / "pie/mapping_file.json", tmp_path / "mine")
     assert (rows.grade == 0).to_dict() == {"000000000007": True, "000000000008": True, "000000000009": False}
+    (tmp_path / "twice.json").write_text(json.dumps(mapping).replace("000000000008", "000000000007"))
+    with pytest.raises(cw.InputError, match="duplicate id"):
+        cw.scoring.Pairs(tmp_path / "twice.json", tmp_path / "mine")
     assert rows.audited.iloc[0] == 1 - 22 / 512**2 and rows.changed.iloc[0] == 1 and set(rows.group) == {"0"}
 
 

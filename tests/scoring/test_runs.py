@@ -116,6 +116,14 @@ def test_bad_items_name_their_cause(auditor, tmp_path):
         score([{"source": image, "edited": image, "id": "a"}] * 2, auditor, tmp_path / "twice")
 
 
+def test_an_integer_action_is_an_index_even_where_names_are_numbers(tmp_path):
+    auditor = cw.Auditor(cw.atlas.shifts([(0, 0), (0, 1)], actions=["1", "0"]), cw.grid(2), threshold=0.02)
+    image = torch.rand(3, 8, 8)
+    score([{"source": image, "edited": image, "action": each} for each in (0, torch.tensor(1), "1")], auditor, tmp_path)
+    rows = read_results(tmp_path)
+    assert rows.action.tolist() == ["1", "0", "1"] and rows.accepted.tolist() == [True, False, True]
+
+
 def test_a_change_is_refused_and_nothing_is_touched(folders, save, noise, auditor, tmp_path):
     sources, edits = folders()
     out = tmp_path / "out"

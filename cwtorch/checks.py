@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -39,3 +39,10 @@ def names_of(name: str, values: Iterable[str], count: int | None = None, unique:
     if unique and len(set(names)) < len(names):
         raise InputError(f"{name} has {Counter(names).most_common(1)[0][0]!r} more than once. Make each distinct.")
     return names
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """One of a few words."""
+    if not isinstance(value, str) or value not in options:
+        raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")
+    return value

@@ -9,11 +9,12 @@ from cwtorch.bounds.calibration import Budget, calibrate_budget
 from cwtorch.bounds.confidence import ConfidenceBounds, compatibility, confidence_bounds
 from cwtorch.bounds.curve import budget_curve
 from cwtorch.bounds.editor import check_editor
-from cwtorch.bounds.errors import InfeasibleError, SolverError
+from cwtorch.bounds.errors import InfeasibleError
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.layer import CouplingLayer
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import SharpBounds, sharp_bounds
+from cwtorch.errors import SolverError
 
 __all__ = [
     "Budget",

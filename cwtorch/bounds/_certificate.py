@@ -5,7 +5,7 @@ import numpy as np
 from cwtorch.bounds._inputs import Flags, Floats, Ints
 from cwtorch.bounds._network import Network
 from cwtorch.bounds._program import Answer, Program
-from cwtorch.bounds.errors import SolverError
+from cwtorch.errors import SolverError
 from cwtorch_kernels.jit import kernel, run_ranges
 
 TOLERANCE = 1e-9

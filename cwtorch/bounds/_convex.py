@@ -9,8 +9,8 @@ from scipy.sparse import csr_array
 
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._program import Answer, Program
-from cwtorch.bounds.errors import SolverError
 from cwtorch.bounds.relation import Relation
+from cwtorch.errors import SolverError
 
 # HiGHS's tolerances are absolute and stop at 1e-10, so masses and costs are scaled up to meet them.
 _MASS, _COST = 2.0**10, 2.0**14

@@ -8,8 +8,7 @@ import numpy as np
 from cwtorch.bounds._convex import incidence, run
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._query import Query, refuse_large_program
-from cwtorch.bounds.errors import SolverError
-from cwtorch.errors import InputError
+from cwtorch.errors import InputError, SolverError
 
 MAX_UNITS = 10**9 - 1  # of NumPy's hypergeometric sampler
 _STAKES = 0.99 * 0.9 ** np.arange(200)  # as shares of the largest stake that cannot lose everything

@@ -10,8 +10,8 @@ from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._network import max_flows, network
 from cwtorch.bounds._program import Answer, Program
 from cwtorch.bounds._simplex import both_ends
-from cwtorch.bounds.errors import SolverError
 from cwtorch.bounds.relation import Relation
+from cwtorch.errors import SolverError
 from cwtorch_kernels.jit import run_ranges
 
 ROUNDING = 1e-12

@@ -1,8 +1,6 @@
 """Checks what users pass. Nothing here repairs an input."""
 
 import math
-import operator
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -50,20 +48,6 @@ def probability(name: str, value: Any, closed: bool) -> float:
         allowed = "from 0 to 1" if closed else "above 0 and below 1, such as 0.05"
         raise InputError(f"{name} is {value!r}. Pass one number {allowed}.")
     return float(number)
-
-
-def whole(name: str, value: Any, least: int) -> int:
-    try:
-        if (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise InputError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
-
-
-def choice(name: str, value: Any, options: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in options:
-        raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")
 
 
 def pairs(features0: Any, features1: Any, shape: tuple[int, int], names: tuple[str, str]) -> tuple[Ints, Ints]:

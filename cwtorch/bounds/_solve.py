@@ -5,11 +5,11 @@ import numpy as np
 from cwtorch.bounds import _priced
 from cwtorch.bounds._certificate import TOLERANCE, certify
 from cwtorch.bounds._flow import ROUNDING, Transport
-from cwtorch.bounds._inputs import Floats, choice, whole
+from cwtorch.bounds._inputs import Floats
 from cwtorch.bounds._program import Answer, Program
 from cwtorch.bounds._query import Query, refuse_large_program
-from cwtorch.bounds.errors import SolverError
-from cwtorch.errors import InputError
+from cwtorch.checks import choice, whole_number
+from cwtorch.errors import InputError, SolverError
 
 
 class Solver:
@@ -39,7 +39,7 @@ class Solver:
         self.name = name if name != "auto" else "highs" if query.constrained else "simplex"
         if self.name == "highs":
             refuse_large_program(len(query.support))
-        self.max_iterations = 2**62 if max_iterations is None else whole("max_iterations", max_iterations, 1)
+        self.max_iterations = 2**62 if max_iterations is None else whole_number("max_iterations", max_iterations, 1)
         self.query, self.program = query, Program(query.support, low, high, query.weights, query.limits)
         self.hall = Transport(query.relation, low, high)
         lacking = (self.hall.deficiency - query.budgets).clip(min=0)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from cwtorch.bounds import _inputs, payoffs
-from cwtorch.bounds._eager import eager
 from cwtorch.bounds._flow import ROUNDING
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.calibration import Budget, clopper_pearson
-from cwtorch.bounds.errors import SolverError
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import LEAST_GIVEN
-from cwtorch.errors import InputError
+from cwtorch.checks import choice, whole_number
+from cwtorch.errors import InputError, SolverError
+from cwtorch_kernels.dispatch import uncompiled
 
 METHODS = ("clopper-pearson", "hoeffding", "dual")
 _SCANNED_CELLS = 4_000_000  # for the payoff's range
@@ -60,7 +60,7 @@ class Compatibility:
     deficiency: Tensor
 
 
-@eager
+@uncompiled
 def confidence_bounds(
     counts0: Any,
     counts1: Any,
@@ -89,8 +89,8 @@ def confidence_bounds(
     >>> round(c.lower.item(), 6), round(c.upper.item(), 6), c.compatible.item()
     (0.407277, 0.755785, True)
     """
-    _inputs.choice("method", method, METHODS)
-    alpha, seed = _inputs.probability("alpha", alpha, closed=False), _inputs.whole("seed", seed, least=0)
+    choice("method", method, METHODS)
+    alpha, seed = _inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
     if method == "dual" and (given is not None or constraints):
         raise InputError("method is 'dual', which takes no given or constraints. Use 'clopper-pearson'.")
     samples = _inputs.counts("counts0", counts0), _inputs.counts("counts1", counts1)
@@ -117,7 +117,7 @@ def confidence_bounds(
     return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, deficiency, level, method)
 
 
-@eager
+@uncompiled
 def compatibility(
     counts0: Any, counts1: Any, relation: Relation, budget: Any = 0.0, alpha: float = 0.05
 ) -> Compatibility:

@@ -9,12 +9,12 @@ import torch
 
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._certificate import TOLERANCE
-from cwtorch.bounds._eager import eager
 from cwtorch.bounds._inputs import Floats
 from cwtorch.bounds.calibration import clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
 from cwtorch.bounds.sharp import SharpBounds
 from cwtorch.errors import InputError
+from cwtorch_kernels.dispatch import uncompiled
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class EditorCheck:
     caveat: str | None
 
 
-@eager
+@uncompiled
 def check_editor(
     features0: Any, features1: Any, payoff: Any, bounds: SharpBounds | ConfidenceBounds, alpha: float = 0.05
 ) -> EditorCheck:

@@ -1,4 +1,4 @@
-"""The two ways in which a well-formed program gives no number."""
+"""The error for a program that no coupling satisfies."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,3 @@ class InfeasibleError(InputError):
     ) -> None:
         super().__init__(message)
         self.deficiency, self.states, self.item = deficiency, list(states), item
-
-
-class SolverError(RuntimeError):
-    """A solver stopped early, failed, or gave an answer that its certificate does not support."""

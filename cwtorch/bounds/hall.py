@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cwtorch.bounds._eager import eager
 from cwtorch.bounds._flow import Transport
 from cwtorch.bounds._inputs import Flags
 from cwtorch.bounds._query import with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.errors import InfeasibleError
 from cwtorch.bounds.relation import Relation
+from cwtorch_kernels.dispatch import uncompiled
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Deficiency:
         return numbers(self.mask)
 
 
-@eager
+@uncompiled
 def hall_deficiency(mu0: Any, mu1: Any, relation: Relation) -> Deficiency:
     """δ = max over sets A of μ₀(A) − μ₁(R(A)), for marginals (K,) or (B,K), proved by a flow of mass 1 − δ.
 

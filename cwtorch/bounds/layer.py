@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import certify
-from cwtorch.bounds._eager import eager
 from cwtorch.bounds._program import Answer
 from cwtorch.bounds._query import Query, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.hall import require_feasible
 from cwtorch.bounds.relation import Relation
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
+from cwtorch_kernels.dispatch import uncompiled
 
 # At Moreau's default of 1e-8, plans are too rough for finite differences to agree with their gradients.
 _SETTINGS = {"tol_gap_abs": 1e-13, "tol_gap_rel": 1e-13, "tol_feas": 1e-13, "diff_method": "exact"}
@@ -56,7 +57,7 @@ class CouplingLayer(nn.Module):
             raise InputError(f"smoothing is {smoothing}. Pass a number above 0, or use sharp_bounds.")
         if budget_masses(budget).ndim:
             raise InputError("budget has a batch. Pass one mass for the layer.")
-        _inputs.choice("on_infeasible", on_infeasible, ("raise", "flag"))
+        choice("on_infeasible", on_infeasible, ("raise", "flag"))
         refuse_large_program(math.prod(relation.shape) if float(budget) else len(relation))
         self.relation, self.smoothing, self.budget = relation, float(smoothing), float(budget)
         self.maximize, self.on_infeasible = maximize, on_infeasible
@@ -88,7 +89,7 @@ class CouplingLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.relation}, smoothing={self.smoothing}, budget={self.budget}, maximize={self.maximize}"
 
-    @eager
+    @uncompiled
     def forward(self, mu0: Any, mu1: Any, payoff: Any) -> Tensor:
         """(...,K₀,K₁) plans, in the inputs' dtype and on their device. Arguments are as for `sharp_bounds`.
 

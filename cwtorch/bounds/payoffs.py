@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds._inputs import Ints, choice, tensor, whole
+from cwtorch.bounds._inputs import Ints, tensor
+from cwtorch.checks import choice, whole_number
 from cwtorch.errors import InputError
 
 __all__ = ["change_in", "harm", "improvement", "mean_change", "no_change", "transition"]
@@ -51,7 +52,7 @@ class transition:  # lower case, as it is used like the functions beside it
     """P(Y₀ = source, Y₁ = target)."""
 
     def __init__(self, source: int, target: int) -> None:
-        self.source, self.target = whole("source", source, least=0), whole("target", target, least=0)
+        self.source, self.target = whole_number("source", source, least=0), whole_number("target", target, least=0)
 
     def __call__(self, y0: Tensor, y1: Tensor) -> Tensor:
         return (y0 == self.source) & (y1 == self.target)

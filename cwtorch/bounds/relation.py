@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds._inputs import Ints, array, pairs, probability, whole
+from cwtorch.bounds._inputs import Ints, array, pairs, probability
+from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 
 States = int | tuple[int, int]
@@ -55,7 +56,7 @@ class Relation:
     @classmethod
     def band(cls, states: States, width: int) -> Relation:
         """|y − y′| ≤ `width`."""
-        width = whole("width", width, least=0)
+        width = whole_number("width", width, least=0)
         reach = min(width, 2 * MAX_EDGES)
         return cls._runs(states, lambda y, _: (y - reach, y + reach), f"declared: |y - y'| <= {width}")
 
@@ -164,7 +165,7 @@ def resolve(relation: Relation | None, shape: tuple[int, int]) -> Relation:
 
 def _shape(states: States) -> tuple[int, int]:
     pair = states if isinstance(states, tuple | list) and len(states) == 2 else (states, states)
-    shape = whole("states", pair[0], least=1), whole("states", pair[1], least=1)
+    shape = whole_number("states", pair[0], least=1), whole_number("states", pair[1], least=1)
     if max(shape) > MAX_EDGES:
         raise InputError(f"states is {states}, and the limit is {MAX_EDGES:,}. Use a coarser feature.")
     return shape

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cwtorch.bounds import _inputs, payoffs
+from cwtorch.bounds import payoffs
 from cwtorch.bounds.confidence import confidence_bounds
 from cwtorch.bounds.curve import budget_curve
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import sharp_bounds
 from cwtorch.bounds.trial import Trial
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.storage import atomic
 
@@ -26,7 +27,7 @@ _QUERIES = {
 }
 
 
-def _relation(text: str, states: int) -> tuple[Relation, str]:
+def parse_relation(text: str, states: int) -> tuple[Relation, str]:
     if text == "none":
         return Relation.full(states), "Nothing is assumed about how a unit's two outcomes are linked"
     if text in ("monotone", "decreasing"):
@@ -40,7 +41,7 @@ def _relation(text: str, states: int) -> tuple[Relation, str]:
     raise InputError(f"--relation is {text!r}. Pass none, monotone, decreasing, or band:W such as band:1.")
 
 
-def _shown(label: str) -> str:
+def printable(label: str) -> str:
     """A label from the table, with no way to steer a terminal."""
     return label if label.isprintable() else repr(label)
 
@@ -59,9 +60,9 @@ class Report:
         method: str,
         seed: int,
     ) -> None:
-        _inputs.choice("--query", query, _QUERIES)
+        choice("--query", query, _QUERIES)
         self.trial, self.query, self.budget, self.relation_name = trial, query, budget, relation
-        self.relation, self.restriction = _relation(relation, len(trial.levels))
+        self.relation, self.restriction = parse_relation(relation, len(trial.levels))
         self.given = sorted({trial.state(level) for level in given}) or None
         self.payoff: Any = query
         if query == "mean-change" and trial.values is not None:
@@ -79,17 +80,17 @@ class Report:
         return [self.trial.levels[state] for state in states]
 
     def question(self) -> str:
-        words = _QUERIES[self.query].format(*map(_shown, self.trial.arms))
+        words = _QUERIES[self.query].format(*map(printable, self.trial.arms))
         if self.query == "mean-change" and self.trial.values is None:
             words += ", in levels"
         if self.given:
-            levels = " or ".join(map(_shown, self._levels(self.given)))
-            words += f", among units whose outcome under {_shown(self.trial.arms[0])} would be {levels}"
+            levels = " or ".join(map(printable, self._levels(self.given)))
+            words += f", among units whose outcome under {printable(self.trial.arms[0])} would be {levels}"
         return words
 
     def assumptions(self) -> list[str]:
         trial, free = self.trial, self.relation.is_full
-        scale = f"The outcome's levels are, from lowest to highest: {' < '.join(map(_shown, trial.levels))}."
+        scale = f"The outcome's levels are, from lowest to highest: {' < '.join(map(printable, trial.levels))}."
         but = f", except for at most {100 * self.budget:g}% of units" if self.budget and not free else ""
         words = [
             "Treatment was randomised, and units are independent draws from one population.",
@@ -103,7 +104,7 @@ class Report:
         if not self.defined:
             notes.append("No control unit has the given outcome, so the sample defines no sharp interval.")
         elif not self.sharp.feasible:
-            levels = ", ".join(map(_shown, self._levels(self.hall.states.tolist())))
+            levels = ", ".join(map(printable, self._levels(self.hall.states.tolist())))
             notes.append(
                 f"The sample's own marginals are infeasible under the relation: at least {self.hall.mass:.4f} "
                 f"of the mass must break it (from the control levels {levels}), and the budget is {self.budget:g}."
@@ -152,7 +153,7 @@ class Report:
 
     def as_text(self) -> str:
         trial, sharp, confidence = self.trial, self.sharp, self.confidence
-        (control, treated), sizes = map(_shown, trial.arms), trial.counts.sum(1)
+        (control, treated), sizes = map(printable, trial.arms), trial.counts.sum(1)
         rows = f"Units: {sizes[0]} in {control} (control), {sizes[1]} in {treated} (treated)."
         rows += f" Rows dropped for a missing value: {trial.missing}."
         rows += f" Rows of other arms left out: {trial.others}." * bool(trial.others)
@@ -177,14 +178,14 @@ class Report:
 
         figure = Figure(figsize=(10, 4), layout="constrained")
         kind = path.suffix.lower().removeprefix(".")
-        _inputs.choice("the suffix of --plot", kind, ("png", "svg", "pdf"))
+        choice("the suffix of --plot", kind, ("png", "svg", "pdf"))
         left, right = figure.subplots(1, 2)
         states = np.arange(len(self.trial.levels))
         bars = [left.bar(states + 0.4 * k - 0.2, self.laws[k], 0.4, color=("0.6", "C2")[k]) for k in (0, 1)]
         ticks = states[:: 1 + len(states) // 13].tolist()
-        left.set_xticks(ticks, [*map(_shown, self._levels(ticks))], rotation=30, ha="right", parse_math=False)
+        left.set_xticks(ticks, [*map(printable, self._levels(ticks))], rotation=30, ha="right", parse_math=False)
         left.set_ylabel("share of the arm")
-        control, treated = map(_shown, self.trial.arms)
+        control, treated = map(printable, self.trial.arms)
         for text in left.legend(bars, [f"control: {control}", f"treated: {treated}"]).get_texts():
             text.set_parse_math(False)
 

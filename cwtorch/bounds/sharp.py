@@ -12,11 +12,12 @@ from torch import Tensor
 
 from cwtorch.bounds import _inputs
 from cwtorch.bounds._certificate import TOLERANCE
-from cwtorch.bounds._eager import eager
 from cwtorch.bounds._query import Assumptions, Constraint, Query, refuse_large_batch, with_marginals
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.hall import require_feasible
 from cwtorch.bounds.relation import Relation
+from cwtorch.checks import choice
+from cwtorch_kernels.dispatch import uncompiled
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class _Envelope(torch.autograd.Function):
         return *(pulled(slope) if need else None for need, slope in needed), None, None, None
 
 
-@eager
+@uncompiled
 def sharp_bounds(
     mu0: Any,
     mu1: Any,
@@ -119,7 +120,7 @@ def sharp_bounds(
     >>> round(b.lower.item(), 6), round(b.upper.item(), 6)
     (0.55, 0.7)
     """
-    _inputs.choice("on_infeasible", on_infeasible, ("raise", "flag"))
+    choice("on_infeasible", on_infeasible, ("raise", "flag"))
     query, masses, rounding = with_marginals(mu0, mu1, payoff, relation, budget, given, constraints)
     known, k0 = masses.detach().numpy(), query.shape[0]
     solve = Solver(query, known, known, rounding, solver, max_iterations)

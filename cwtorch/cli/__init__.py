@@ -1,12 +1,11 @@
 """The `cwtorch` command. Each module holds the function of its name, and imports torch only when it runs."""
 
-import pkgutil
 import sys
-from importlib import import_module
 
 import typer
 
-from cwtorch.errors import InputError
+from cwtorch.cli import audit, bounds, calibrate, check, counterfactual, demo, report
+from cwtorch.errors import InputError, SolverError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -16,15 +15,22 @@ def _root() -> None:
     """Audit counterfactual image edits, bound counterfactual features, and estimate them."""
 
 
-for _module in pkgutil.iter_modules(__path__):
-    if not _module.name.startswith("_"):
-        app.command()(getattr(import_module(f"{__name__}.{_module.name}"), _module.name))
+for _command in (
+    demo.demo,
+    audit.audit,
+    calibrate.calibrate,
+    report.report,
+    bounds.bounds,
+    counterfactual.counterfactual,
+    check.check,
+):
+    app.command()(_command)
 
 
 def main() -> None:
     """Run the command line. Bad input and file errors end with one message and exit code 2."""
     try:
         app()
-    except (InputError, OSError) as error:
+    except (InputError, SolverError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(2)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,13 +33,13 @@ def counterfactual(
 ) -> None:
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
     from cwtorch import storage, tables
-    from cwtorch.bounds.report import _relation
-    from cwtorch.scm import CausalModel, _checks, report
+    from cwtorch.bounds.report import parse_relation
+    from cwtorch.scm import CausalModel, report
     from cwtorch.scm.spec import read_spec
 
     for path, suffixes in (out, (".csv", ".parquet")), (plot, (".png", ".svg", ".pdf")):
         if path:
-            _checks.choice(f"the suffix of {path}", path.suffix.lower(), *suffixes)
+            choice(f"the suffix of {path}", path.suffix.lower(), suffixes)
     if clash := [p for p in (out, plot, save) if p and p.resolve() in (table.resolve(), model.resolve())]:
         raise InputError(f"{clash[0]} is an input. Write to another file.")
     declared = model.suffix.lower() == ".toml"
@@ -55,7 +56,7 @@ def counterfactual(
 
     values = {name: _value(name, *setting, causal, rows) for name, setting in settings.items()}
     relations = {
-        name: _relation(text, len(getattr(causal.fitted.columns[name], "labels", "?")))[0]
+        name: parse_relation(text, len(getattr(causal.fitted.columns[name], "labels", "?")))[0]
         for name, (_, text) in restrictions.items()
     }
     answer = causal.counterfactual(rows, values, relations=relations, seed=seed, draws=draws, missing=missing)

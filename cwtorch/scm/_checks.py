@@ -58,23 +58,9 @@ def broadcast(**shapes: torch.Size) -> torch.Size:
         raise InputError(f"of batch shapes, {found}. Pass shapes that broadcast.") from error
 
 
-def fraction(name: str, value: Any) -> float:
-    """One number strictly between 0 and 1."""
-    if isinstance(value, float | np.floating) and 0 < value < 1:
-        return float(value)
-    raise InputError(f"{name} is {value!r}. Pass a number above 0 and below 1.")
-
-
 def device(value: torch.device | str) -> torch.device:
     """A device that can hold 64-bit floats."""
     try:
         return torch.empty(0, dtype=torch.float64, device=value).device
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"device is {value!r}, which cannot be used here. Pass 'cpu' or 'cuda'.") from error
-
-
-def choice(name: str, value: Any, *options: str) -> str:
-    """One of a few words."""
-    if isinstance(value, str) and value in options:
-        return value
-    raise InputError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, options))}.")

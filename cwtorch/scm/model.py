@@ -12,6 +12,8 @@ from torch import Tensor
 
 from cwtorch import checks, storage, tables
 from cwtorch.bounds import Relation
+from cwtorch.bounds._inputs import probability
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks, saving
 from cwtorch.scm.answers import Answer, certain
@@ -249,12 +251,12 @@ class CausalModel:
 
 def _sampling(draws: int, seed: int, level: float) -> tuple[int, int, float]:
     checks.number("draws", checks.whole_number("draws", draws, 1), most=MAX_DRAWS, least=1)
-    return int(draws), checks.whole_number("seed", seed, 0), _checks.fraction("level", level)
+    return int(draws), checks.whole_number("seed", seed, 0), probability("level", level, closed=False)
 
 
 def _complete(table: Any, levels: Mapping[str, Any], missing: str) -> np.typing.NDArray[np.bool_]:
     """Which rows have a value in each of these columns, whose declared levels are given."""
-    _checks.choice("missing", missing, "error", "drop")
+    choice("missing", missing, ("error", "drop"))
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"the rows are {checks.described(table)}. Pass a DataFrame, as table.iloc[[0]] is.")
     kept = np.ones(len(table), dtype=bool)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from cwtorch import checks, tables
+from cwtorch.bounds._inputs import probability
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
@@ -82,10 +84,10 @@ class Process(ABC):
         if not isinstance(self.parents, list | tuple | pd.Index) or not len(self.parents):
             raise InputError(f"parents is {self.parents!r}. Pass a list of names; a node with none is a Root.")
         self.parents = checks.names_of("parents", self.parents)
-        self.tolerance = _checks.fraction("tolerance", self.tolerance)
+        self.tolerance = probability("tolerance", self.tolerance, closed=False)
         self.max_rank = checks.whole_number("max_rank", self.max_rank, 1)
         if not kernels.is_kernel(self.kernel):
-            _checks.choice("kernel, if not a GPyTorch kernel,", self.kernel, *kernels.NAMED)
+            choice("kernel, if not a GPyTorch kernel,", self.kernel, kernels.NAMED)
 
     @abstractmethod
     def column(self, table: pd.DataFrame, name: str) -> Column: ...
@@ -180,7 +182,7 @@ class Binary(_Discrete):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.choice("link", self.link, "logistic", "probit")
+        choice("link", self.link, ("logistic", "probit"))
 
     def column(self, table: pd.DataFrame, name: str) -> Levels:
         column = super().column(table, name)
@@ -209,7 +211,7 @@ class Nominal(_Discrete):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.choice("method", self.method, "one-vs-rest", "softmax")
+        choice("method", self.method, ("one-vs-rest", "softmax"))
 
     def tasks(self, column: Levels, y: Tensor) -> Tasks:
         count = len(column.labels)

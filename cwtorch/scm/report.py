@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from cwtorch.bounds.report import _shown
+from cwtorch.bounds.report import printable
 from cwtorch.scm.answers import Answer, DiscreteAnswer
 from cwtorch.scm.columns import listed
 from cwtorch.storage import atomic
@@ -19,11 +19,11 @@ def as_text(answer: Answer) -> str:
         if not isinstance(node, DiscreteAnswer):
             ends = "".join(f" ({k} {frame[low][0]:.5g} to {frame[high][0]:.5g})" for k, (low, high) in ranges.items())
             means = frame["factual"].mean(), frame["estimate"].mean()
-            lines += [f"{_shown(name)}: mean {means[0]:.5g}, would have been {means[1]:.5g}{ends}", ""]
+            lines += [f"{printable(name)}: mean {means[0]:.5g}, would have been {means[1]:.5g}{ends}", ""]
             continue
         frame["factual"] = frame["factual"] == frame["level"]
         groups = frame.groupby(frame.index % len(node.levels))
-        table = pd.DataFrame({_shown(name): [_shown(str(level)) for level in node.levels]})
+        table = pd.DataFrame({printable(name): [printable(str(level)) for level in node.levels]})
         table[["as observed", "would have been"]] = groups[["factual", "estimate"]].mean().astype(float)
         for title, columns in (ranges | {"sharp range": ["bound_low", "bound_high"]}).items():
             pairs = groups[columns].mean(skipna=False).to_numpy()
@@ -44,7 +44,7 @@ def as_text(answer: Answer) -> str:
         lines += ["No node lies downstream of the intervention.", ""]
     for name, node in answer.items():
         if name not in answer.affected and isinstance(node, DiscreteAnswer):  # so that a stray label shows
-            lines.append(f"Levels of {_shown(name)}: {listed(node.levels)}")
+            lines.append(f"Levels of {printable(name)}: {listed(node.levels)}")
     marked = int(answer.extrapolated.sum())
     return "\n".join([*lines, f"Rows: {count:,}, of which {marked:,} lie far outside the training data."])
 

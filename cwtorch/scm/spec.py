@@ -5,8 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
-from cwtorch.scm import _checks
 from cwtorch.scm.nodes import KINDS, Node, Root
 from cwtorch.storage import PathLike
 
@@ -29,9 +29,9 @@ def read_spec(path: PathLike) -> dict[str, Node]:
 def _node(entry: Any) -> Node:
     if not isinstance(entry, dict):
         raise InputError('not a table. Write [NAME], and under it a line such as type = "root".')
-    kind = KINDS[_checks.choice("type", entry.pop("type", None), *KINDS)]
+    kind = KINDS[choice("type", entry.pop("type", None), KINDS)]
     for key in entry:
-        _checks.choice("a key", key, *(field.name for field in fields(kind)))
+        choice("a key", key, [field.name for field in fields(kind)])
     if kind is not Root:
         entry.setdefault("parents", [])
     return kind(**entry)

@@ -1,7 +1,7 @@
 """One `torch.library.custom_op` per op, with its backend chosen by the tensors' device."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -35,6 +35,17 @@ def transformed() -> bool:
 def eager() -> bool:
     """Whether tensors hold values now, with no compiler, tracer or transform in between."""
     return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or transformed())
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, but only once something is being compiled: it takes a second to import."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        chosen: Callable[P, R] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*arguments, **keywords)
+
+    return call
 
 
 class Op(Generic[P, R]):

@@ -44,8 +44,8 @@ def test_results_warn_of_a_panel_relation_until_it_is_declared_outer():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Relation.band(0, 1), "states is 0"),
-        (lambda: Relation.band(3, 1.5), "width is 1.5"),
+        (lambda: Relation.band(0, 1), "states was 0"),
+        (lambda: Relation.band(3, 1.5), "width was 1.5"),
         (lambda: Relation.full(100_000), "limit is 50,000,000"),
         (lambda: Relation.from_mask([[0.3, 1]]), "other than 0 and 1"),
         (lambda: Relation.from_mask([True]), r"shape \(1,\)"),

@@ -138,7 +138,7 @@ class ConvexAudit:
             groups = self.atlas.witnesses(self.source, comparison.value_range, costs.dtype, parameters)
             rendered = comparison.against(groups)
             rendered = rendered if self.units is None else rendered / self.units
-            costs = torch.where(rendered.isfinite(), costs + (rendered - rendered.detach()), costs)
+            costs = torch.where(rendered.isfinite() & (costs > 0), costs + (rendered - rendered.detach()), costs)
         return Evidence(costs, scope.active, scope.audited, self.stray)
 
     def _unproved(self, fit: Fit) -> Tensor:

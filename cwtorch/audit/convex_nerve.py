@@ -14,7 +14,7 @@ from cwtorch.audit.narration import described_witness
 from cwtorch.audit.nerve import Nerve
 from cwtorch.audit.transversals import minimal_transversals
 from cwtorch.errors import InputError
-from cwtorch_kernels.minimax.reference import Fit, Problem, Strata
+from cwtorch_kernels.minimax.reference import RESOLUTION, Fit, Problem, Strata
 
 REPAIR_SOLVES = 4096
 """Solves that an explanation may spend on proving a witness's repair number."""
@@ -101,7 +101,7 @@ def _repair_of(programs: Programs, fit: Fit) -> tuple[int, Array, Array]:
     (grams, divisors, active, _, units), witness, point = programs.problem, int(fit.repairs[0, 2]), fit.repair_points[0]
     mix = programs.strata.lifts[witness] @ point
     squares = np.einsum("mgij,gi,gj->m", grams[0, witness], mix, mix) / divisors[0]
-    costs = np.where(active[0], np.sqrt(squares.clip(0)) / units[witness], 0)
+    costs = np.where(active[0] & (squares > RESOLUTION**2), np.sqrt(squares.clip(0)) / units[witness], 0)
     return witness, programs.embeddings[witness] @ point, costs
 
 

@@ -109,11 +109,12 @@ def decide(evidence: Evidence, allowed: Tensor | None, threshold: float, excepti
         )
     if known_local is not None:
         local = torch.where(valid, known_local, torch.inf)
-    asked = (None, None) if allowed is None else (requested, chosen)
+    asked = allowed is not None
     return Verdict(
         grade,
         witness,
-        *asked,
+        requested if asked else None,
+        chosen if asked else None,
         accepted,
         certificate,
         local if diagnostics else None,

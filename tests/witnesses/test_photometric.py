@@ -15,15 +15,37 @@ def test_an_exact_fit_has_no_grade_and_finds_its_shift(device):
     source = 0.5 * torch.rand(2, 3, 64, 64, device=device)
     gains = torch.tensor([1.5, 1.0, 0.7], device=device)
     edited = (gains[:, None, None] * source.roll(1, 3) + 0.05).requires_grad_()
-    auditor = auditor_of(cw.atlas.gain_bias(cw.atlas.shifts(1)))
+    auditor = auditor_of(cw.atlas.gain_bias(cw.atlas.shifts(1)), threshold=0)
     verdict = auditor(source, edited)
-    assert verdict.grade.max() < 3e-7 and verdict.accepted.all() and (verdict.audited < 1).all()
+    assert (
+        not verdict.grade.any() and not verdict.local.any() and verdict.accepted.all() and (verdict.audited < 1).all()
+    )
     assert [auditor.atlas.names[each] for each in verdict.witness] == ["right 1"] * 2
     assert verdict.parameters[0].tolist() == pytest.approx([1.5, 1, 0.7, 0.05, 0.05, 0.05], abs=1e-5)
-    assert torch.autograd.grad(verdict.grade.sum(), edited)[0].isfinite().all()
+    assert not torch.autograd.grad(verdict.grade.sum(), edited)[0].any()
+    assert None not in auditor.explain(source[0], edited[0]).favourites
     requested = auditor(source, edited, action=["no shift", "right 1"])
     assert requested.accepted.tolist() == [False, True] and requested.repair.tolist() == [4, 0]
     assert requested.lower[0] > 0.1 and requested.requested[0] == requested.upper[0].float()
+
+
+def test_the_repair_of_two_halves_is_proved_on_a_fine_grid():
+    source = 0.2 + 0.4 * torch.rand(2, 3, 32, 32)
+    edited = source * torch.where(torch.arange(32) < 12, 1.3, 0.8)
+    verdict = cw.Auditor(cw.atlas.gain_bias(), cw.grid(8), threshold=0.01)(source, edited)
+    assert verdict.repair.tolist() == verdict.repair_lower.tolist() == [24, 24]
+
+
+def test_the_gradient_follows_the_requested_action():
+    source, edited = 0.5 * torch.rand(2, 2, 3, 8, 8)
+    auditor, step = (
+        auditor_of(cw.atlas.gain_bias(cw.atlas.shifts(1)), value_range=(-1, 1)),
+        1e-3 * torch.randn_like(edited),
+    )
+    requested = auditor(source, edited.requires_grad_(), action="up 1").requested
+    ahead, behind = (auditor(source, edited + sign * step, action="up 1").upper for sign in (1, -1))
+    predicted = (torch.autograd.grad(requested.sum(), edited)[0] * step).sum((1, 2, 3))
+    torch.testing.assert_close(predicted.double(), (ahead - behind) / 2, rtol=0.02, atol=1e-7)
 
 
 def test_the_default_box_explains_no_blank_image():

@@ -8,7 +8,12 @@ import numpy as np
 from cwtorch_kernels.jit import run_ranges, specialised
 from cwtorch_kernels.minimax.cpu_search import Tree, copy, grade, rank, repair
 from cwtorch_kernels.minimax.cpu_solver import Stratum, Work, quadratic, routine, solve
-from cwtorch_kernels.minimax.reference import Array, Fit, Problem, Strata
+from cwtorch_kernels.minimax.reference import RESOLUTION, Array, Fit, Problem, Strata
+
+
+@routine
+def _root(square: float) -> float:
+    return math.sqrt(square) if square > RESOLUTION**2 else 0.0
 
 
 @routine
@@ -55,8 +60,8 @@ def _local(
         r = work.chosen[0] = (first + turn) % roles
         for q in range(count):
             if active[r] and floors[r] > bar and not math.isnan(costs[q, r]):
-                limits = (bar * units[q]) ** 2, (floors[r] * units[q]) ** 2
-                floors[r] = min(floors[r], math.sqrt(solve(_stratum(strata, forms, q), 1, *limits, work)[1]) / units[q])
+                limits = max(bar * units[q], RESOLUTION) ** 2, (floors[r] * units[q]) ** 2
+                floors[r] = min(floors[r], _root(solve(_stratum(strata, forms, q), 1, *limits, work)[1]) / units[q])
         bar = rank(floors[r], tree.ranked, exceptions)
     return bar
 
@@ -85,7 +90,7 @@ def _repair(
         q = (first + turn) % count
         if most and problem.allowed[b, q] and fit.bounds[b, q, 1] < math.inf:
             copy(fit.points[b, q], point)
-            goal = (threshold * problem.units[q]) ** 2
+            goal = max(threshold * problem.units[q], RESOLUTION) ** 2
             low, high = repair(_stratum(strata, forms, q), problem.active[b], goal, most, budget, point, work, tree)
             least = min(least, low)
             if high < most:
@@ -112,10 +117,10 @@ def _grades(
             bounds = grade(stratum, active, exceptions, z, fit.weights[b, q], work, tree)
             copy(tree.flags[0], fit.proofs[b, q])
         for end in range(2):
-            fit.bounds[b, q, end] = math.sqrt(bounds[end]) / problem.units[q]
+            fit.bounds[b, q, end] = _root(bounds[end]) / problem.units[q]
         for r in range(len(active)):
             if active[r] and costs[r] == 0:
-                costs[r] = math.sqrt(max(quadratic(forms[q, r], z, 0, stratum.size), 0.0)) / problem.units[q]
+                costs[r] = _root(quadratic(forms[q, r], z, 0, stratum.size)) / problem.units[q]
 
 
 @specialised

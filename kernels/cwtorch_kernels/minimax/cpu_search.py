@@ -9,13 +9,12 @@ import math
 from typing import NamedTuple
 
 from cwtorch_kernels.minimax.cpu_solver import Stratum, Work, quadratic, routine, solve, sparsify
-from cwtorch_kernels.minimax.reference import Array
+from cwtorch_kernels.minimax.reference import RESOLUTION, Array
 
 OPEN, KEPT, PEELED, DROPPED = range(4)
 """A role may still be given up, may not, is in a core of this node, or is out. The first two are solved for."""
-TIE = 1e-7
-"""Costs this close count as equal when a branch is cut. The bound that is returned stays proved."""
-SEEDS = 4
+SEEDS, PARTNERS = 4, 3
+"""Fresh starts for a repair, and tries at a conflict for each role that it misses."""
 
 
 class Tree(NamedTuple):
@@ -115,7 +114,7 @@ def search(
             if upper <= goal:
                 return 0.0, upper, disjoint, budget
             low = sparsify(stratum, count, low, work)
-            if peeled and not (low > goal if goal >= 0 else math.sqrt(low) >= math.sqrt(upper) - TIE):
+            if peeled and not (low > goal if goal >= 0 else math.sqrt(low) >= math.sqrt(upper) - RESOLUTION):
                 break
             weakest, loose = min(weakest, low), 0
             for i in range(count):
@@ -135,7 +134,7 @@ def search(
         for r in range(len(active)):
             states[r] = OPEN if states[r] == PEELED else states[r]
             proof[r], pending[r] = proof[r] or (closed and pending[r]), False
-        if goal < 0 and math.sqrt(upper) <= TIE:
+        if goal < 0 and math.sqrt(upper) <= RESOLUTION:
             return 0.0 if exceptions else min(lower, upper), upper, disjoint, budget
         if closed:
             lower, depth = min(lower, weakest), _backtrack(depth, tree)
@@ -195,6 +194,37 @@ def _grow(stratum: Stratum, viable: Array, total: int, goal: float, work: Work, 
 
 
 @routine
+def _conflicts(stratum: Stratum, viable: Array, goal: float, point: Array, work: Work, tree: Tree) -> int:
+    """Count disjoint pairs of roles that no point fits, each with a role that `point` misses.
+
+    One of every pair must go. For a patchwork of two parts that is often the whole proof, from solves of two roles.
+    """
+    missed, unpaired, pairs, failures, fresh = tree.flags[0], tree.flags[1], 0, 0, False
+    _tolerant(stratum, viable, point, 0, tree)
+    for r in range(len(viable)):
+        missed[r], unpaired[r] = tree.costs[r] > goal, viable[r] and tree.costs[r] <= goal
+    for r in range(len(viable)):
+        for attempt in range(PARTNERS if missed[r] else 0):
+            work.chosen[0], partner = r, -1
+            if attempt == 1 or not fresh:  # rank partners by how badly they fit this role's own parameters
+                solve(stratum, 1, goal, math.inf, work)
+                _tolerant(stratum, unpaired, work.point, 0, tree)
+                fresh = True
+            for other in range(len(viable)):
+                if unpaired[other] and tree.costs[other] > (goal if partner < 0 else tree.costs[partner]):
+                    partner = other
+            if partner >= 0:
+                work.chosen[1], tree.costs[partner] = partner, 0.0
+                if solve(stratum, 2, goal, goal, work)[0] > goal:
+                    unpaired[partner], pairs = False, pairs + 1
+                    break
+            failures += attempt == PARTNERS - 1
+        if failures > 2 + pairs // 2:
+            break
+    return pairs
+
+
+@routine
 def repair(
     stratum: Stratum, active: Array, goal: float, rival: int, budget: int, point: Array, work: Work, tree: Tree
 ) -> tuple[int, int]:
@@ -225,8 +255,10 @@ def repair(
         work.chosen[0], covered[seed] = seed, True
         solve(stratum, 1, -1.0, math.inf, work)
         copy(work.point, tree.points[1])
-    least = 0
-    while least < min(missed, rival - hopeless):
+    least = _conflicts(stratum, viable, goal, point, work, tree)
+    if 3.0 ** min(missed - least, 99) > budget:  # the search could not close this gap, so it only counts cores
+        budget = min(budget, missed) if 3 * least < missed else 0
+    while budget and least < min(missed, rival - hopeless):
         allowed = min(missed, rival - hopeless) - 1
         lower, upper, disjoint, budget = search(stratum, viable, allowed, goal, budget, work, tree)
         least = max(least, allowed + 1 if lower > goal else disjoint)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+RESOLUTION = 1e-7
+"""Costs from float64 Gram matrices are good to about this. Two this close are tied, and a smaller one is 0."""
 
 
 class Strata(NamedTuple):

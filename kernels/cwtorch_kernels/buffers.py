@@ -159,7 +159,7 @@ def load(context: Any, memory: Any, index: Any) -> Any:
     """The vector at `index`, unchecked: all LANES steps from there must lie in the buffer."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = builder.load(_address(builder, *values, LANES * memory.step), align=1)
+        value = builder.load(_address(builder, values[0], values[1], LANES * memory.step), align=1)
         return _decoded(context, builder, memory, _every(builder, value, 0, memory.step))
 
     return Vector(memory.dtype)(memory, types.int64), generate
@@ -171,7 +171,7 @@ def fetch(context: Any, memory: Any, index: Any) -> Any:
     span = LANES * memory.step
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        size, pointer = builder.extract_value(values[0], 1), _address(builder, *values, span)
+        size, pointer = builder.extract_value(values[0], 1), _address(builder, values[0], values[1], span)
         room = call(builder, "usub.sat", _I64, size, _I64(span - 1))
         with builder.if_else(builder.icmp_unsigned("<", values[1], room), likely=True) as (inside, edge):
             with inside:

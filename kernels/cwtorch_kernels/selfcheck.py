@@ -164,7 +164,7 @@ def problems() -> Iterator[Problem]:
         flags = (rand(6, count) < 0.6, rand(6, roles) < 0.8, rand(6) < 0.1) if exceptions else (None, None, None)
         name = f"certify: {count}×{roles}, {exceptions} exceptions, {str(dtype)[6:]}"
         yield Problem(name, certify, (table, *flags, 0.9, exceptions, dtype == single))
-    for roles, loss, dtype in [("grid", "rmse", single), ("labels", "max", single), ("weights", "mae", double)]:
-        yield _screen_problem(roles, loss, dtype, rand)
+    for kind, loss, dtype in [("grid", "rmse", single), ("labels", "max", single), ("weights", "mae", double)]:
+        yield _screen_problem(kind, loss, dtype, rand)
     yield from _witness_problems(rand)
     yield Problem("label boxes", label_boxes, (_roles("labels", 3, 19, 43, rand)[0], 6))

@@ -173,11 +173,13 @@ def lowest(context: Any, word: Any) -> Any:
 @intrinsic
 def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
     vector = _common(a, b)
+    if vector is None:
+        return None
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(values[0], *_widened(context, builder, signature.args[1:], values[1:], vector))
 
-    return vector and (vector(mask, a, b), generate)
+    return vector(mask, a, b), generate
 
 
 @intrinsic

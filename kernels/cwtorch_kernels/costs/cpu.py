@@ -69,8 +69,10 @@ def _plan(
 ) -> _Plan:
     ((pairs, channels, height, width), source, count, roles), (gain, bias, low, _) = shapes, levels
     rows, pitch = min(max(BLOCK // (channels * width), 4), height), (width // LANES + 2) * LANES
-    flags = masked, gain != 1 or bias != 0, sampler == WARPED and low != 0
-    form = Form(channels, sampler, layout, _LOSSES[loss], *map(int, flags), *steps, 16 if width <= 64 else 1)
+    mixed, fills = int(gain != 1 or bias != 0), int(sampler == WARPED and low != 0)
+    form = Form(
+        channels, sampler, layout, _LOSSES[loss], int(masked), mixed, fills, *steps, 16 if width * channels <= 48 else 1
+    )
     specs = tuple(spec(dtype, dtypes[0], step) for dtype, step in zip(dtypes, (1, *steps, 1), strict=True))
     sizes, work = (count, roles, height, width, *source[3:], rows, pitch), pairs * count * channels * height * width
     return _Plan(form, specs, sizes, (pairs, count, roles), work, rows, (rows * pitch, ENTRY * roles, rows))
@@ -167,7 +169,8 @@ def costs_backward(
     )
     to_edit = _gradient(edited, needs[0])
     to_witnesses = slopes.new_zeros(witnesses.shape) if scatters else _gradient(witnesses, needs[1])
-    specs = (*plan.specs, spec(to_edit.dtype, working), spec(to_witnesses.dtype, working))
+    written = (spec(to.dtype if to.is_floating_point() else working, working) for to in (to_edit, to_witnesses))
+    specs = (*plan.specs, *written)
     kernel = backward_kernel(plan.form, specs, tuple(needs))
     pairs, channels, height, _ = edited.shape
     rows = height if scatters else plan.rows  # the rows of one pair scatter into the same source

@@ -24,6 +24,7 @@ from cwtorch_kernels.costs.cpu_blocks import (
     kept,
     list_roles,
     locate,
+    near_end,
     read,
     warp_of,
 )
@@ -69,6 +70,41 @@ def _push(to_source: Any, origin: int, row: int, place: Any, pull: Any, lanes: i
             to_source[origin + lane(corners, j) + (i >> 1) * row + (i & 1)] -= lane(shares, j)
 
 
+@inlined
+def _pull(
+    form: Form,
+    pair: Pair,
+    block: Any,
+    ends: Any,
+    targets: Any,
+    for_edit: bool,
+    for_witness: bool,
+    for_source: bool,
+    careful: bool,
+) -> None:
+    """Stream a block of one witness. Add to the edit's `pulls`, and write the gradient of image number `image`."""
+    (plane, top, bottom, pitch, width), (pulls, to_witness, to_source, image, height) = block, targets
+    source_height, source_width = pair.source_size
+    band, ahead = top, (1 + AHEAD // (form.channels * width)) * pair.witness[3]
+    for y in range(top, bottom):
+        band = y if form.layout != GRID or y == ends[band - top] else band
+        for x in range(0, width, LANES):
+            slope, place = load(plane, (band - top) * pitch + x), locate(form, pair, y, x)
+            slope = where(kept(pair, y, x), slope, 0) if form.masked else slope
+            for c in range(form.channels):
+                ours, theirs = read(form, pair, c, y, x, place, ahead, careful)
+                gap, at = ours - theirs, ((y - top) * form.channels + c) * pitch + x
+                pull = slope * gap if form.loss == RMSE else where(gap != 0, where(gap > 0, slope, 0 - slope), 0)
+                pull = where(absolute(gap) < np.inf, pull, 0)
+                if for_edit:
+                    store(pulls, at, load(pulls, at) + pull, LANES)
+                if for_witness:
+                    store(to_witness, ((image * form.channels + c) * height + y) * width + x, 0 - pull, width - x)
+                if for_source:
+                    at = (image * form.channels + c) * source_height * source_width
+                    _push(to_source, at, source_width, place, pull, width - x)
+
+
 @specialised
 def backward_kernel(form: Form, specs: tuple[str, ...], needs: tuple[bool, bool]) -> Callable[..., None]:
     real_spec, edit_spec, witness_spec, member_spec, to_edit_spec, to_witness_spec = specs
@@ -99,7 +135,7 @@ def backward_kernel(form: Form, specs: tuple[str, ...], needs: tuple[bool, bool]
         to_edit, to_witness = buffer(outputs, to_edit_spec), buffer((outputs[1], 0), to_witness_spec)
         plane, found = buffer(scratch, real_spec), buffer((scratch[1], 0), "int64:int64:1")
         ends, pulls = buffer((scratch[2], 0), "int64:int64:1"), buffer((scratch[3], 0), real_spec)
-        shares, ahead = (height + share_rows - 1) // share_rows, 1 + AHEAD // (channels * width)
+        shares = (height + share_rows - 1) // share_rows
 
         for share in range(start, stop):  # a share is some rows of one pair
             b, first = share // shares, share % shares * share_rows
@@ -127,29 +163,17 @@ def backward_kernel(form: Form, specs: tuple[str, ...], needs: tuple[bool, bool]
                         (source_height, source_width),
                         scale,
                     )
-                    band = top
-                    for y in range(top, bottom):
-                        band = y if form.layout != GRID or y == ends[band - top] else band
-                        for x in range(0, width, LANES):
-                            slope, place = load(plane, (band - top) * pitch + x), locate(form, pair, y, x)
-                            slope = where(kept(pair, y, x), slope, 0) if form.masked else slope
-                            for c in range(channels):
-                                ours, theirs = read(form, pair, c, y, x, place, ahead, True)
-                                gap, at = ours - theirs, ((y - top) * channels + c) * pitch + x
-                                pull = (
-                                    slope * gap
-                                    if form.loss == RMSE
-                                    else where(gap != 0, where(gap > 0, slope, 0 - slope), 0)
-                                )
-                                pull = where(absolute(gap) < np.inf, pull, 0)
-                                if for_edit:
-                                    store(pulls, at, load(pulls, at) + pull, LANES)
-                                if for_witness:
-                                    at = (((b * count + q) * channels + c) * height + y) * width + x
-                                    store(to_witness, at, 0 - pull, width - x)
-                                if for_source:
-                                    at = (b * channels + c) * source_height * source_width
-                                    _push(to_witness, at, source_width, place, pull, width - x)
+                    targets = (
+                        pulls,
+                        to_witness,
+                        buffer((outputs[1], 0), real_spec),
+                        b * count + q if form.sampler == STORED else b,
+                        height,
+                    )
+                    if near_end(form, pair, bottom, width):  # two calls, so that each is compiled on its own
+                        _pull(form, pair, block, ends, targets, for_edit, for_witness, for_source, True)
+                    else:
+                        _pull(form, pair, block, ends, targets, for_edit, for_witness, for_source, False)
 
                 for c in range(channels if for_edit else 0):
                     for y in range(top, bottom):

@@ -74,7 +74,7 @@ def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
 
 @inlined
 def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: bool) -> Any:
-    """The edit's and the witness's values in channel `c`. The row `ahead` rows down is asked for meanwhile."""
+    """The edit's and the witness's values in channel `c`. The value `ahead` further on is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
     (offset, inside, corner, across, down), (gain, bias, low) = place, pair.levels
     edit_at += c * edit_channel + y * edit_row + x * form.edit_step
@@ -83,7 +83,7 @@ def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int,
     at += c * channel
     if form.sampler != WARPED:
         if form.sampler == STORED or c == 0:
-            prefetch(images, at + offset + ahead * row + (c * LANES if form.witness_step > 1 else 0))
+            prefetch(images, at + offset + ahead + (c * LANES if form.witness_step > 1 else 0))
         theirs = fetch(images, at + offset) if careful or form.sampler == SHIFTED else load(images, at + offset)
         return ours, where(inside, theirs, low) if form.sampler == SHIFTED else theirs
     (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row, corner)

@@ -57,7 +57,8 @@ def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, 
     """
     (y0, y1, x0, x1), (plane, top, pitch, ends) = region, block
     zero, band, depth = splat(type(lowest_value)(0)), y0, form.depth
-    ahead = depth * (1 + AHEAD // (depth * form.channels * (x1 - x0)))
+    row = pair.witness[3]
+    ahead = depth * (1 + AHEAD // (depth * form.channels * (x1 - x0))) * row
     while y0 < y1:
         end = ends[band - top] if ends[band - top] < y1 else y1
         stop = y0 + depth if depth == 1 or y0 + depth < end else end
@@ -68,8 +69,14 @@ def _errors(form: Form, pair: Pair, region: Any, block: Any, lowest_value: Any, 
             far, y = zero, y0
             while True:
                 place, error, seen = locate(form, pair, y, x), zero, zero
+                # Reads go down columns, but memory is asked for in order.
+                sweep = (
+                    0
+                    if depth == 1
+                    else ((x - x0) * (stop - y0 - 1) + (y - y0) * LANES) * form.witness_step - (y - y0) * row
+                )
                 for c in range(form.channels):
-                    ours, theirs = read(form, pair, c, y, x, place, ahead, careful)
+                    ours, theirs = read(form, pair, c, y, x, place, ahead + sweep, careful)
                     seen = worse(seen, worse(ours - lowest_value, theirs - lowest_value))
                     gap = ours - theirs
                     if form.loss == RMSE:

@@ -133,7 +133,7 @@ def main():
     print("\n| Problem | Paper | Paper's time (s) | Here | Time (s) | Error |\n" + "|---" * 6 + "|")
     for name, printed, seconds, build in TABLE_2:
         run, times = build(), []
-        for _ in range(4):
+        while len(times) < 4 or sum(times[1:]) < 0.6:
             start = time.perf_counter()
             outcome = run()
             times.append(time.perf_counter() - start)

@@ -92,7 +92,7 @@ def eager_audit(source, edited, mask=None):
     return select((torch.stack(cells, 1) / (edited.shape[1] * support)).flatten(2).sqrt() / 255, THRESHOLD, 0)
 
 
-def contest(count, sizes, mode, suffix, device, masks=False):
+def contest(count, sizes, mode, suffix, device, masks=False, calibrate=False):
     scratch = tempfile.TemporaryDirectory()
     root = Path(scratch.name)
     folders = write_pairs(root, count, sizes, mode, suffix, masks)
@@ -105,10 +105,13 @@ def contest(count, sizes, mode, suffix, device, masks=False):
         cw.scoring.score(pairs, auditor, root / "ours", device=device, restart=True, progress=False)
         return root / "ours" / "parts"
 
-    def loader_and_eager():
+    def eager_verdicts():
         loader = DataLoader(Files(folders, mode), batch if len(sizes) == 1 else 1, num_workers=workers)
         verdicts = [eager_audit(*(tensor.to(device) for tensor in tensors)) for tensors in loader]
-        grade, witness, accepted, _, local, repair = (torch.cat(each).cpu() for each in zip(*verdicts, strict=True))
+        return [torch.cat(each).cpu() for each in zip(*verdicts, strict=True)]
+
+    def loader_and_eager():
+        grade, witness, accepted, _, local, repair = eager_verdicts()
         columns = {"grade": grade, "witness": witness, "accepted": accepted, "local": local, "repair": repair}
         pd.DataFrame(columns).to_parquet(root / "theirs.parquet")
         return root / "theirs.parquet"
@@ -120,7 +123,17 @@ def contest(count, sizes, mode, suffix, device, masks=False):
         ours, theirs = (pd.read_parquet(path)[["grade", "local"]] for path in (ours, theirs))
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
 
-    return Contest(product, {"DataLoader, eager audit": loader_and_eager}, check, {"decoding alone": decoding})
+    def our_threshold(scratch=scratch):
+        pairs = cw.scoring.Pairs(*folders[:2], **options)
+        return cw.scoring.calibrate(pairs, auditor, device=device, progress=False).threshold
+
+    def their_threshold():
+        return float(eager_verdicts()[0].kthvalue(-(-(count + 1) * 39 // 40)).values)
+
+    peer, floors = "DataLoader, eager audit", {"decoding alone": decoding}
+    if calibrate:
+        return Contest(our_threshold, {peer: their_threshold}, partial(np.testing.assert_allclose, rtol=1e-3), floors)
+    return Contest(product, {peer: loader_and_eager}, check, floors)
 
 
 MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
@@ -131,6 +144,7 @@ CASES = {
     "folders: 300 PNG of 32 sizes, masks": partial(contest, 300, MIXED, "RGB", "png", masks=True),
     "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),
     "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
+    "calibrate: 500 JPEG 401×299": partial(contest, 500, [(401, 299)], "RGB", "jpg", calibrate=True),
 }
 
 

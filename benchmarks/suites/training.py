@@ -14,7 +14,7 @@ SIDE, THRESHOLD = 4, 0.03
 
 
 class UNet(nn.Module):
-    """Three levels of 16, 32 and 64 channels: 117,000 parameters."""
+    """Three levels of 16, 32 and 64 channels: 118,000 parameters."""
 
     def __init__(self, channels):
         super().__init__()

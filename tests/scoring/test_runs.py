@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -244,6 +245,18 @@ def test_a_killed_run_resumes_under_torchrun_and_then_alone(folders, cli, tmp_pa
     assert cli(*command, out)[0] == 0
     pd.testing.assert_frame_equal(read_results(out), expected)
     assert sorted(pd.read_parquet(out / "parts").id) == expected.id.tolist()
+
+
+def test_a_rank_does_only_its_share_of_what_is_left(folders, auditor, tmp_path, monkeypatch):
+    pairs, out = Pairs(*folders()), tmp_path / "out"
+    score(pairs, auditor, out, part_size=1)
+    for part in (0, 2, 3, 4):
+        (out / f"parts/part-00000{part}.parquet").unlink()
+    second = SimpleNamespace(rank=1, size=2, agree=lambda step: step())
+    monkeypatch.setattr(cw.scoring.run, "Team", lambda shard: second)
+    with pytest.raises(cw.InputError, match="holds 4 of 6"):
+        score(pairs, auditor, out)
+    assert read_results(out, partial=True).position.tolist() == [1, 2, 4, 5]
 
 
 def test_exit_codes(folders, cli, tmp_path):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from cwtorch.checks import choice
 from cwtorch.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ def counterfactual(
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
     from cwtorch import storage, tables
     from cwtorch.bounds.report import parse_relation
+    from cwtorch.checks import choice
     from cwtorch.scm import CausalModel, report
     from cwtorch.scm.spec import read_spec
 

@@ -82,7 +82,7 @@ ROTATIONS, SHIFTS = cw.atlas.rotations(torch.linspace(-17.75, 17.75, 72)), cw.at
 CASES = {}
 for patchwork, edit in enumerate(["coherent", "patchwork"]):
     CASES[f"30 {edit} pairs, 12 stored"] = partial(stored, pairs=30, exposures=1, patchwork=patchwork)
-    CASES[f"10 {edit} pairs, 72 stored"] = partial(stored, pairs=10, exposures=6, patchwork=patchwork)
+    CASES[f"20 {edit} pairs, 72 stored"] = partial(stored, pairs=20, exposures=6, patchwork=patchwork)
     CASES[f"5 {edit} pairs, 72 rotations"] = partial(warps, pairs=5, atlas=ROTATIONS, patchwork=patchwork)
     CASES[f"10 {edit} pairs, 81 shifts"] = partial(warps, pairs=10, atlas=SHIFTS, patchwork=patchwork)
 CASES["noise, 30 pairs, 12 stored"] = partial(noise, pairs=30, count=12)

@@ -105,9 +105,9 @@ class Auditor(torch.nn.Module):
             sync: whether values may be read on the host. If not, a pair that is far out of range or has an unknown
                 action index is invalid, not an error. It is off under `torch.compile` and CUDA graph capture.
         """
-        threshold = self._threshold()
+        threshold = self.required_threshold()
         batch = self.batch(source, edited, action=action, free=free, roles=roles, sync=sync)
-        return engine.judge(self, batch, threshold, self._units(batch), diagnostics, sync)
+        return engine.judge(self, batch, threshold, self.units(batch), diagnostics, sync)
 
     @torch.no_grad()
     def explain(
@@ -120,16 +120,17 @@ class Auditor(torch.nn.Module):
         roles: Roles | None = None,
     ) -> Explanation:
         """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
-        return explain_pair(self, self._threshold(), source, edited, action, free, roles)
+        return explain_pair(self, self.required_threshold(), source, edited, action, free, roles)
 
     @torch.no_grad()
     def slack(self, source: Tensor, *, free: Tensor | None = None, roles: Roles | None = None) -> Tensor:
         """(B,): how far the grade over a net's whole interval can lie below the net's own. 0 for other atlases."""
         like = source[:, 0] if isinstance(source, Tensor) and source.dim() == 5 else source
         batch = self.batch(source, like, free=free, roles=roles)
-        return engine.slack(batch, self._units(batch), engine.comparison_of(self, batch))
+        return engine.slack(batch, self.units(batch), engine.comparison_of(self, batch))
 
-    def _threshold(self) -> float:
+    def required_threshold(self) -> float:
+        """The threshold. Raises if there is none yet."""
         if self.threshold is None:
             raise InputError("this auditor has no threshold. Call calibrate(source, coherent), or pass threshold=.")
         return number("threshold", self.threshold, 0)
@@ -156,7 +157,7 @@ class Auditor(torch.nn.Module):
 
     def evidence(self, batch: Batch) -> Evidence:
         """Every cost of a batch, differentiable and in the threshold's units, and what else a verdict needs."""
-        return engine.evidence(self, batch, self._units(batch))
+        return engine.evidence(self, batch, self.units(batch))
 
     def costs(
         self, source: Tensor, edited: Tensor, *, free: Tensor | None = None, roles: Roles | None = None
@@ -173,7 +174,7 @@ class Auditor(torch.nn.Module):
         engine.refuse_strays(self, batch, stray)
         return costs
 
-    def _units(self, batch: Batch) -> Tensor | None:
+    def units(self, batch: Batch) -> Tensor | None:
         """The divisor (Q,1) of each witness's costs: its action's threshold."""
         if self.action_thresholds is None:
             return None

@@ -17,6 +17,7 @@ from cwtorch.audit.costs import Comparison, is_pixel_loss
 from cwtorch.audit.scope import grown, scope_of
 from cwtorch.audit.verdict import Evidence, Verdict, decide
 from cwtorch.errors import InputError
+from cwtorch_kernels.dispatch import uncompiled
 
 if TYPE_CHECKING:
     from cwtorch.audit.auditor import Auditor
@@ -51,11 +52,13 @@ def finite_evidence(batch: Batch, units: Tensor | None, comparison: Comparison) 
     return Evidence(costs if units is None else costs / units, comparison.scope.active, comparison.scope.audited, stray)
 
 
+@uncompiled
 def _convex_evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence:
     audit = convex_audit(auditor, batch, units, comparison_of(auditor, batch))
     return audit.evidence(audit.programs.fit())
 
 
+@uncompiled
 def _convex_verdict(
     auditor: "Auditor", batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, lenient: bool
 ) -> tuple[Verdict, Tensor]:
@@ -69,8 +72,7 @@ def _convex_verdict(
 def evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence:
     """Every cost of a batch."""
     if batch.atlas.convex:
-        solve = torch.compiler.disable(_convex_evidence) if torch.compiler.is_compiling() else _convex_evidence
-        return Evidence(*solve(auditor, batch, units))
+        return Evidence(*_convex_evidence(auditor, batch, units))
     return finite_evidence(batch, units, comparison_of(auditor, batch))
 
 
@@ -87,8 +89,7 @@ def judge(
     verdicts, strays, exceptions, pixels = [], [], auditor.exceptions, is_pixel_loss(auditor.loss)
     for part in batch.parts(renders=not pixels):
         if part.atlas.convex:  # its programs are solved on the host, which a compiler cannot follow
-            solve = torch.compiler.disable(_convex_verdict) if torch.compiler.is_compiling() else _convex_verdict
-            verdict, stray = solve(auditor, part, threshold, units, diagnostics, lenient)
+            verdict, stray = _convex_verdict(auditor, part, threshold, units, diagnostics, lenient)
         else:
             comparison, allowed = comparison_of(auditor, part), part.allowed
             if pixels and search.pays(comparison, exceptions):

@@ -47,7 +47,7 @@ def explain_pair(
         free=free[None] if isinstance(free, Tensor) and free.dim() == 2 else free,
         roles=roles,
     )
-    atlas, allowed, units = batch.atlas, batch.allowed, auditor._units(batch)
+    atlas, allowed, units = batch.atlas, batch.allowed, auditor.units(batch)
     candidates = list(range(len(atlas.names))) if allowed is None else allowed[0].nonzero()[:, 0].tolist()
     comparison = engine.comparison_of(auditor, batch)
     if is_pixel_loss(auditor.loss):

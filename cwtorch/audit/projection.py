@@ -54,7 +54,7 @@ def project(
     >>> project(auditor, greys, greys, [0, 1, 2], [0, 1, 2]).mask.int().tolist()
     [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
     """
-    threshold = auditor._threshold()
+    threshold = auditor.required_threshold()
     images.check_images("sources", sources, auditor.atlas.source_dims, auditor.value_range)
     images.check_images("candidates", candidates, 4, auditor.value_range)
     if sources.shape[-3:] != candidates.shape[1:] or sources.device != candidates.device:
@@ -86,7 +86,7 @@ def project(
             size = max(TILE_VALUES // sources[0].numel() // 4, 1)
             (i, j), doubtful = doubtful[:size].T, doubtful[size:]
             pairs = panel_batch.take(first + i)._replace(edited=candidates[j])
-            accepted = engine.judge(auditor, pairs, threshold, auditor._units(pairs), False, True).accepted
+            accepted = engine.judge(auditor, pairs, threshold, auditor.units(pairs), False, True).accepted
             found = torch.cat([found, (rows[first + i] * width + columns[j])[accepted]]).unique()
     return Relation.from_edges(found.cpu() // width, found.cpu() % width, states, origin=origin)
 
@@ -133,7 +133,7 @@ def _screened(auditor: Auditor, panel: Batch, candidates: Tensor, threshold: flo
 def _limits(auditor: Auditor, tile: Batch, against: Comparison, threshold: float) -> Tensor:
     """Pooled errors (S,Q,M,2) a little under and over the threshold; negative for a witness that cannot count."""
     (sources, channels, height, width), (_, _, support, active, _) = tile.edited.shape, against.scope
-    units, (low, high) = auditor._units(tile), auditor.value_range
+    units, (low, high) = auditor.units(tile), auditor.value_range
     bar = support.new_full((len(tile.atlas.names), 1), min(threshold, 1e9)) * (1 if units is None else units)
     # The screen sums in another order, and renders warps apart from the auditor, so their costs differ by rounding.
     margin = 1e-4 * bar + 1e-6 * (max(height, width) + max(abs(low), abs(high)) / (high - low))

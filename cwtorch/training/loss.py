@@ -87,7 +87,7 @@ class WitnessLoss(torch.nn.Module):
         if keep is not None:
             counted = counted & check_keep(keep, len(grades), grades.device)
         if self.hinge:
-            grades = (grades - self.auditor._threshold()).relu()
+            grades = (grades - self.auditor.required_threshold()).relu()
         losses = torch.where(counted, torch.where(grades < torch.inf, grades, torch.nan), 0)
         if self.reduction == "none":
             return losses
@@ -95,7 +95,7 @@ class WitnessLoss(torch.nn.Module):
 
     def _exact(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each pair's grade, and whether it has roles to grade."""
-        verdict = engine.judge(self.auditor, batch, 0.0, self.auditor._units(batch), False, sync=False, lenient=True)
+        verdict = engine.judge(self.auditor, batch, 0.0, self.auditor.units(batch), False, sync=False, lenient=True)
         # An invalid pair has a certificate only if a cost is not finite.
         counted = verdict.valid | verdict.certificate.any(1)
         if (allowed := batch.allowed) is not None:

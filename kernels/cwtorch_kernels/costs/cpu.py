@@ -33,7 +33,7 @@ BLOCK = 1 << 14
 _LOSSES = {"rmse": RMSE, "mae": MAE, "max": MAX, "peak": PEAK}
 
 
-def _rows(tensor: Tensor, widest_step: int) -> Tensor:
+def readable(tensor: Tensor, widest_step: int) -> Tensor:
     """`tensor`, copied if the pixels of a row lie further apart than a kernel can read."""
     return tensor if 1 <= tensor.stride()[-1] <= widest_step else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -94,11 +94,11 @@ def _prepared(
     """The plan, the arguments that both kernels begin with, and the tensors to hold while one runs."""
     sampler = STORED if warps is None else SHIFTED if whole else WARPED
     layout = GRID if table else LABELS if members.dim() == 3 else MASKS if members.dtype == torch.bool else WEIGHTS
-    edited, witnesses = _rows(edited, 4), witnesses.contiguous() if sampler == WARPED else _rows(witnesses, 4)
-    keep, warps = None if keep is None else _rows(keep, 1), None if warps is None else warps.contiguous()
+    edited, witnesses = readable(edited, 4), witnesses.contiguous() if sampler == WARPED else readable(witnesses, 4)
+    keep, warps = None if keep is None else readable(keep, 1), None if warps is None else warps.contiguous()
     boxes, r = boxes.contiguous(), view(None, 3)
     if not table:
-        members = _rows(members, 1)
+        members = readable(members, 1)
         r = view(members)[:5] if layout >= MASKS else (*view(members)[:3], 0, members.stride(1))
     e, w, source, scale = view(edited), view(witnesses), witnesses.shape, tuple(levels)
     shapes = edited.shape, source, source[1] if warps is None else warps.shape[0], boxes.shape[1]

@@ -41,16 +41,23 @@ def taps(warps: Tensor, y: Tensor, x: Tensor, height: int, width: int) -> list[t
 
 def blend(corners: list[tuple[Tensor, Tensor]], low: float) -> Tensor:
     """Mix (value, weight) corners; the weight that is missing goes to `low`."""
-    mixed = sum(weight * torch.where(weight > 0, value.to(weight.dtype), 0) for value, weight in corners)
-    return torch.as_tensor(mixed + low * (1 - sum(weight for _, weight in corners)))
+    mixed = low * (1 - torch.stack([weight for _, weight in corners]).sum(0))
+    for value, weight in corners:
+        mixed = torch.addcmul(mixed, value.to(weight.dtype), weight)
+    return mixed
 
 
 def render(source: Tensor, warp: Tensor, height: int, width: int, low: float) -> Tensor:
     """One warp (6,) of `source` (...,H′,W′), as (...,height,width) in the warp's dtype."""
     y = torch.arange(height, device=source.device, dtype=warp.dtype)[:, None]
     x = torch.arange(width, device=source.device, dtype=warp.dtype)
-    source = source.to(warp.dtype)
-    return blend([(source[..., i, j], weight) for i, j, weight in taps(warp, y, x, *source.shape[-2:])], low)
+    # A tap with no weight reads a 0 that is put at the end, so that a NaN does not reach its neighbours.
+    flat = torch.nn.functional.pad(source.flatten(-2).to(warp.dtype), (0, 1))
+    corners = []
+    for i, j, weight in taps(warp, y, x, *source.shape[-2:]):
+        places = torch.where(weight > 0, i * source.shape[-1] + j, flat.shape[-1] - 1).flatten()
+        corners.append((flat.gather(-1, places.expand(*flat.shape[:-1], -1)).unflatten(-1, (height, width)), weight))
+    return blend(corners, low)
 
 
 def finish(pooled: Tensor, support: Tensor, channels: int, loss: str, span: float) -> Tensor:

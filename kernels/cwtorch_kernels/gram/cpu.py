@@ -11,7 +11,7 @@ from numba import int32
 from torch import Tensor
 
 from cwtorch_kernels.buffers import View, buffer, fetch, load, prefetch, spec, store, view
-from cwtorch_kernels.costs.cpu import _rows
+from cwtorch_kernels.costs.cpu import readable
 from cwtorch_kernels.gram.reference import allocate
 from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
 from cwtorch_kernels.simd import LANES, bits, fma, ramp, splat, sqrt, total, where
@@ -109,8 +109,8 @@ def gram(
     edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
 ) -> Tensor:
     out, soft = allocate(edited, basis, members, boxes, keep, split), members.dim() == 4
-    edited, basis, members, boxes = _rows(edited, 4), _rows(basis, 4), _rows(members, 1), boxes.contiguous()
-    keep = None if keep is None else _rows(keep, 1)
+    edited, basis, members, boxes = readable(edited, 4), readable(basis, 4), readable(members, 1), boxes.contiguous()
+    keep = None if keep is None else readable(keep, 1)
     specs = [spec(images.dtype, torch.float64, images.stride(-1)) for images in (edited, basis)]
     kernel = _kernel(*specs, spec(members.dtype, torch.float64 if soft else torch.int32), soft, keep is not None, split)
     pairs, roles, _, _, planes = out.shape

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numba import int32
 from torch import Tensor
 
@@ -37,6 +38,26 @@ def _pack(labelled: bool, role: int, box: Any, members: Any, keep: Any, witness:
     return size
 
 
+@inlined
+def _add(squared: bool, largest: bool, pooled: Any, images: Any, start: int, part: Any) -> Any:
+    """Pool one more packed vector against the candidate at `start`."""
+    offset, weight, values = part
+    gap = where(weight > 0, load(images, start + offset) - values, 0)
+    if squared:
+        return fma(gap * weight, gap, pooled)
+    return worse(pooled, absolute(gap)) if largest else fma(absolute(gap), weight, pooled)
+
+
+@inlined
+def _total(largest: bool, pooled: Any) -> Any:
+    return worst(pooled) if largest else total(pooled)
+
+
+@inlined
+def _over(pooled: Any, limit: Any) -> Any:
+    return bits(pooled > limit) != 0
+
+
 @specialised
 def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: str) -> Callable[..., None]:
     real, squared, largest = getattr(np, working), loss == "rmse", loss == "max"
@@ -65,6 +86,7 @@ def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: st
             buffer((scratch[3], 0), INDICES),
             buffer((scratch[4], 0), INDICES),
         )
+        errors = buffer((scratch[5], 0), reals)
 
         for first in range(0, candidates, TILE):
             for source in range(start, stop):
@@ -87,20 +109,26 @@ def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: st
                         )
                         size = _pack(labelled, role, box, own, kept, witness, packed, offsets)
                         sure, possible, before, left = limits[cell], limits[cell + 1], left, 0
-                        for i in range(before):
-                            j, pooled = alive[i], splat(real(0))
+                        early = -1 if exceptions else size // 3  # one miss is then the end, so part of a cell can tell
+                        alive[before] = alive[before + 1] = alive[before + 2] = first  # they fill the last four
+                        for i in range(0, before, 4):
+                            a = b = c = d = splat(real(0))
+                            starts = alive[i] * n[2], alive[i + 1] * n[2], alive[i + 2] * n[2], alive[i + 3] * n[2]
                             for v in range(size):
-                                weight = load(packed, 2 * v * LANES)
-                                gap = fetch(images, j * n[2] + offsets[v]) - load(packed, (2 * v + 1) * LANES)
-                                gap = where(weight > 0, gap if squared else absolute(gap), 0)
-                                pooled = (
-                                    worse(pooled, gap)
-                                    if largest
-                                    else fma(gap * gap if squared else gap, weight, pooled)
-                                )
-                            error = worst(pooled) if largest else total(pooled)
-                            missed = misses[i] + (error > possible)
-                            alive[left], misses[left], doubts[left] = j, missed, doubts[i] + (error > sure)
+                                part = offsets[v], load(packed, 2 * v * LANES), load(packed, (2 * v + 1) * LANES)
+                                a = _add(squared, largest, a, images, starts[0], part)
+                                b = _add(squared, largest, b, images, starts[1], part)
+                                c = _add(squared, largest, c, images, starts[2], part)
+                                d = _add(squared, largest, d, images, starts[3], part)
+                                if v == early and _over(a, possible) & _over(b, possible) & _over(c, possible) & _over(
+                                    d, possible
+                                ):
+                                    break
+                            errors[i], errors[i + 1] = _total(largest, a), _total(largest, b)
+                            errors[i + 2], errors[i + 3] = _total(largest, c), _total(largest, d)
+                        for i in range(before):
+                            error, missed = errors[i], misses[i] + (errors[i] > possible)
+                            alive[left], misses[left], doubts[left] = alive[i], missed, doubts[i] + (error > sure)
                             left += (missed <= exceptions) & (error < np.inf)  # the list shrinks with no branch
 
                     for i in range(left):
@@ -122,13 +150,15 @@ def screen(
 ) -> Tensor:
     states, working = blank(witnesses, candidates), witnesses.dtype
     sources, count, channels, height, width = witnesses.shape
+    # A vector may overhang the last row, so the candidates get room after them.
+    candidates = torch.nn.functional.pad(candidates.flatten(), (0, LANES))[:-LANES].view(candidates.shape)
     held = [
         None if each is None else each.contiguous()
         for each in (witnesses, candidates, members, boxes, keep, limits, order, states)
     ]
     kernel = _kernel(str(working)[6:], spec(working), spec(members.dtype, working), members.dim() == 3, loss)
     sizes = count, channels, height, width, len(candidates), boxes.shape[1], exceptions
-    vectors, work = channels * height * (width // LANES + 1), witnesses.numel() * len(candidates) // boxes.shape[1]
-    scratch = 2 * vectors * LANES, vectors, TILE, TILE, TILE
+    vectors, work = channels * height * (width // LANES + 1), witnesses.numel() * len(candidates) // 8
+    scratch = 2 * vectors * LANES, vectors, *[TILE + 4] * 4
     run_with_scratch(kernel, sources, work, scratch, sizes, *(view(each, 3) for each in held))
     return states

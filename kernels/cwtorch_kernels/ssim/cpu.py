@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from cwtorch_kernels.buffers import View, buffer, fetch, load, spec, store, view
-from cwtorch_kernels.costs.cpu import _rows
+from cwtorch_kernels.costs.cpu import readable
 from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
 from cwtorch_kernels.simd import LANES, absolute, bits, fma, maximum, splat, where
 from cwtorch_kernels.ssim import reference
@@ -177,7 +177,7 @@ def _kernel(working: str, edit_spec: str, witness_spec: str, backward: bool) -> 
 
 def _launch(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], *dense: Tensor) -> None:
     """`dense` holds the maps; or their slopes, and the two gradients."""
-    edited, witnesses, norms, backward = _rows(edited, 4), _rows(witnesses, 4), norms.contiguous(), len(dense) > 1
+    edited, witnesses, norms, backward = readable(edited, 4), readable(witnesses, 4), norms.contiguous(), len(dense) > 1
     specs = [spec(images.dtype, norms.dtype, images.stride(-1)) for images in (edited, witnesses)]
     pairs, count, channels, height, width = witnesses.shape
     pitch = (width + 3 * LANES - 1) // LANES * LANES

@@ -98,7 +98,7 @@ class _Table:
         wanted = wanted & self.unknown
         if _none(wanted):
             return
-        costs, stray = self.evaluate(self._comparison, wanted)
+        costs, stray = self.evaluate(self._comparison, None if _none(~wanted) else wanted)
         self.costs, self.unknown, self.stray = (
             torch.where(wanted, costs, self.costs),
             self.unknown ^ wanted,

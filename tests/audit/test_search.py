@@ -18,7 +18,7 @@ def cells(monkeypatch):
     counts, costs = [], Comparison.costs
 
     def counted(self, wanted=None):
-        counts.extend([] if wanted is None else [int(wanted.sum())])
+        counts.append(None if wanted is None else int(wanted.sum()))
         return costs(self, wanted)
 
     monkeypatch.setattr(Comparison, "costs", counted)
@@ -77,7 +77,7 @@ def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
     free = (torch.rand(6, 4, 4) < 0.3).repeat_interleave(18, 1).repeat_interleave(17, 2)
     action = torch.randint(0, 3, (6,)) if asked else None
     assert_exact(auditor, witnesses.to(device), edited.to(device), diagnostics, action, free=free.to(device))
-    assert 1 <= len(cells) <= 4
+    assert cells[0] is None and 1 <= len(cells[1:-1]) <= 4  # the probe, the rounds, and the full table
 
 
 @pytest.mark.parametrize("atlas", [cw.atlas.shifts(2), cw.atlas.rotations(range(-12, 13))], ids=["shifts", "rotations"])
@@ -86,5 +86,5 @@ def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, de
     edited = (atlas.render(source)[:, 7] + 0.01 * torch.randn_like(source)).requires_grad_()
     verdict, full = assert_exact(cw.Auditor(atlas, cw.grid(8, 8), exceptions=1, threshold=0.02), source, edited, True)
     assert (verdict.witness.tolist(), verdict.accepted.tolist()) == ([7, 7], [True, True])
-    assert 0 < sum(cells) < 0.15 * 2 * 25 * 64
+    assert 0 < sum(cells[1:-1]) < 0.15 * 2 * 25 * 64
     torch.testing.assert_close(*(torch.autograd.grad(each.grade.sum(), edited) for each in (verdict, full)))

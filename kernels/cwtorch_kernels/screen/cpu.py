@@ -54,8 +54,8 @@ def _total(largest: bool, pooled: Any) -> Any:
 
 
 @inlined
-def _over(pooled: Any, limit: Any) -> Any:
-    return bits(pooled > limit) != 0
+def _all_over(a: Any, b: Any, c: Any, d: Any, limit: Any) -> Any:
+    return (bits(a > limit) != 0) & (bits(b > limit) != 0) & (bits(c > limit) != 0) & (bits(d > limit) != 0)
 
 
 @specialised
@@ -109,7 +109,7 @@ def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: st
                         )
                         size = _pack(labelled, role, box, own, kept, witness, packed, offsets)
                         sure, possible, before, left = limits[cell], limits[cell + 1], left, 0
-                        early = -1 if exceptions else size // 3  # one miss is then the end, so part of a cell can tell
+                        early = -1 if exceptions else size // 3  # if one miss is the end, part of a cell can tell
                         alive[before] = alive[before + 1] = alive[before + 2] = first  # they fill the last four
                         for i in range(0, before, 4):
                             a = b = c = d = splat(real(0))
@@ -120,9 +120,7 @@ def _kernel(working: str, reals: str, member_spec: str, labelled: bool, loss: st
                                 b = _add(squared, largest, b, images, starts[1], part)
                                 c = _add(squared, largest, c, images, starts[2], part)
                                 d = _add(squared, largest, d, images, starts[3], part)
-                                if v == early and _over(a, possible) & _over(b, possible) & _over(c, possible) & _over(
-                                    d, possible
-                                ):
+                                if v == early and _all_over(a, b, c, d, possible):
                                     break
                             errors[i], errors[i + 1] = _total(largest, a), _total(largest, b)
                             errors[i + 2], errors[i + 3] = _total(largest, c), _total(largest, d)

@@ -24,7 +24,8 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__") or not least <= float(value) <= most:
+    single = hasattr(value, "__float__") and not isinstance(value, str) and math.prod(getattr(value, "shape", ())) == 1
+    if not single or not least <= float(value) <= most:
         raise InputError(f"{name} was {value!r}. Pass a number from {least:g} to {most:g}.")
     return float(value)
 

@@ -32,10 +32,10 @@ class Warps(Atlas):
         self._whole = bool(
             (inverses[:, :, :2] == torch.eye(2, device="cpu")).all() and (inverses == inverses.round()).all()
         )
-        self._still = self._whole and not inverses[:, :, 2].any()
+        self._still = self._whole and len(inverses) == 1 and not inverses[:, :, 2].any()
 
     def suited_to(self, source: Tensor) -> Atlas:
-        if min(source.shape[2:]) < 2:
+        if min(source.shape[2:]) < 2 and not self._still:
             raise InputError(f"source has shape {tuple(source.shape)}. Warps need images of at least 2×2 pixels.")
         return self
 
@@ -51,6 +51,9 @@ class Warps(Atlas):
         return self._memo.get((height, width, device, dtype), build)
 
     def witnesses(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Witnesses]:
+        if self._still:
+            yield Witnesses(source[:, None])
+            return
         yield Witnesses(
             source[:, None],
             self._in_pixels(source.shape[2], source.shape[3], source.device, dtype),
@@ -58,6 +61,8 @@ class Warps(Atlas):
         )
 
     def render(self, source: Tensor, value_range: Range = (0, 1)) -> Tensor:
+        if self._still:
+            return super().render(source, value_range)
         source, (height, width) = as_float(source, value_range), source.shape[2:]
         warps = self._in_pixels(height, width, source.device, torch.promote_types(source.dtype, torch.float32))
         return torch.stack([reference.render(source, warp, height, width, value_range[0]) for warp in warps], 1)

@@ -96,6 +96,7 @@ def judge(
                 found = search.search(comparison, units, allowed, threshold, exceptions, diagnostics)
             else:
                 found = finite_evidence(part, units, comparison)
+            assert found.stray is not None
             found, stray = found._replace(stray=None) if lenient else found, found.stray
             verdict = decide(found, allowed, threshold, exceptions, diagnostics)
         verdicts.append(verdict)

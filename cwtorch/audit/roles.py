@@ -64,10 +64,10 @@ class Roles:
         count = len(names) if count is None and names is not None else count
         if count is None or (sync and eager()):
             low, high = map(int, labels.aminmax()) if labels.numel() else (0, 0)
-            count = high + 1 if count is None else count
-            if low < -1 or not high < max(count, 0) or not count:
+            count = max(high + 1, 1) if count is None else count
+            if low < -1 or high >= count:
                 raise InputError(
-                    f"labels run from {low} to {high}. Number the {count or ''} roles from 0, and use -1 for none."
+                    f"labels run from {low} to {high}. Number the {count} roles from 0, and use -1 for none."
                 )
         else:
             labels = torch.where((labels >= 0) & (labels < count), labels, -1)

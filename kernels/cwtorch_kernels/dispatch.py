@@ -80,8 +80,8 @@ class Op(Generic[P, R]):
 def _plain(arguments: tuple[Any, ...]) -> bool:
     """Whether a kernel can take these as they are. Only the first two arguments of an op can need a gradient."""
     for argument in arguments[:2]:
-        if isinstance(argument, Tensor) and (
-            type(argument) is not Tensor or (argument.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
+        if isinstance(argument, Tensor):
+            recorded = argument.requires_grad and torch.is_grad_enabled()
+            if recorded or type(argument) is not Tensor or argument.is_neg():
+                return False
     return bool(arguments[0].is_cpu or arguments[0].is_cuda)

@@ -50,6 +50,12 @@ def test_an_empty_batch_gives_an_empty_verdict(atlas, labelled, device):
     )
 
 
+def test_the_identity_takes_a_single_row_and_labels_with_no_role_are_invalid():
+    auditor = cw.Auditor(cw.atlas.identity(), cw.grid(1, 2), threshold=0.1)
+    assert auditor(SOURCE[:, :, :1], SOURCE[:, :, :1]).grade.tolist() == [0] * 5
+    assert not auditor(SOURCE, SOURCE, roles=cw.Roles.from_labels(torch.full((12, 16), -1))).valid.any()
+
+
 def test_without_diagnostics_the_rest_is_the_same():
     verdict = AUDITOR(SOURCE, EDITED)
     assert_same(
@@ -175,6 +181,7 @@ BAD_INPUT = {
     "atlas was a function": lambda: cw.Auditor(cw.atlas.identity, cw.grid(2, 2)),
     "exceptions was 4.*at most 3": lambda: cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), exceptions=4),
     "exceptions was 0.5": lambda: cw.certify(SOURCE[0], 0.1, 0.5),
+    r"threshold was tensor\(\[": lambda: cw.certify(SOURCE[0], torch.ones(3)),
     "threshold was nan": lambda: cw.certify(SOURCE[0], float("nan")),
     r"costs\[0, 1, 0\] is negative": lambda: cw.certify(torch.tensor([[[0.0], [-2.0]]]), 0.1),
     "active was a float32": lambda: cw.certify(SOURCE[0], 0.1, active=SOURCE[0, :, 0]),

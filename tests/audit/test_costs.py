@@ -69,6 +69,7 @@ LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT,
     "cropped out of NaN": lambda x: torch.nn.functional.pad(x, (2, 1, 3, 1), value=torch.nan)[..., 3:-1, 2:-1],
     "cropped out of 1e9": lambda x: torch.nn.functional.pad(x, (2, 1, 3, 1), value=1e9)[..., 3:-1, 2:-1],
+    "lazily negated": lambda x: torch.complex(x, -x).conj().imag,
     "every other pair": lambda x: x.repeat_interleave(2, 0)[::2],
 }
 

@@ -97,8 +97,10 @@ def judge(
             else:
                 found = finite_evidence(part, units, comparison)
             assert found.stray is not None
-            found, stray = found._replace(stray=None) if lenient else found, found.stray
-            verdict = decide(found, allowed, threshold, exceptions, diagnostics)
+            stray = found.stray
+            verdict = decide(
+                found._replace(stray=None) if lenient else found, allowed, threshold, exceptions, diagnostics
+            )
         verdicts.append(verdict)
         strays.append(stray)
     if images.may_sync(sync, batch.edited):

@@ -4,7 +4,8 @@ import csv
 
 import pytest
 import torch
-from torchvision.io import decode_image
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
 
 import cwtorch as cw
 
@@ -14,8 +15,12 @@ AUDITOR = cw.Auditor(cw.atlas.shifts(2), cw.grid(4, 4), threshold=0.01)
 def pairs(folder):
     with (folder / "pairs.csv").open() as manifest:
         for row in csv.DictReader(manifest):
-            modes = {"source": "RGB", "edited": "RGB", "mask": "GRAY"}
-            yield [decode_image(str(folder / row[name]), mode)[None] for name, mode in modes.items() if name in row]
+            modes = {"source": "RGB", "edited": "RGB", "mask": "L"}
+            yield [
+                pil_to_tensor(Image.open(folder / row[name]).convert(mode))[None]
+                for name, mode in modes.items()
+                if name in row
+            ]
 
 
 @pytest.fixture(scope="module")

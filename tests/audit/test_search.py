@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cwtorch as cw
-from cwtorch.audit import search
+from cwtorch.audit import engine, search
 from cwtorch.audit.costs import Comparison
 
 
@@ -22,7 +22,7 @@ def cells(monkeypatch):
         return costs(self, wanted)
 
     monkeypatch.setattr(Comparison, "costs", counted)
-    monkeypatch.setattr(search, "LEAST_WORK", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(search, "pays", lambda *_: True)
     return counts
 
 
@@ -88,3 +88,13 @@ def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, de
     assert (verdict.witness.tolist(), verdict.accepted.tolist()) == ([7, 7], [True, True])
     assert 0 < sum(cells[1:-1]) < 0.15 * 2 * 25 * 64
     torch.testing.assert_close(*(torch.autograd.grad(each.grade.sum(), edited) for each in (verdict, full)))
+
+
+@pytest.mark.parametrize(
+    ("pairs", "count", "side", "exceptions", "chosen"),
+    [(64, 12, 8, 1, True), (1, 12, 8, 1, False), (64, 5, 8, 1, False), (64, 12, 32, 1, False), (64, 12, 8, 9, False)],
+)
+def test_the_search_is_chosen_only_where_it_can_skip_much(pairs, count, side, exceptions, chosen):
+    auditor = cw.Auditor(cw.atlas.stored(), cw.grid(side, side), exceptions=exceptions)
+    witnesses = torch.zeros(256).expand(pairs, count, 3, 256, 256)
+    assert search.pays(engine.comparison_of(auditor, auditor.batch(witnesses, witnesses[:, 0])), exceptions) == chosen

@@ -84,6 +84,14 @@ class Comparison(NamedTuple):
         black = errors.new_zeros(errors.shape[4]).expand(errors.shape[0], *errors.shape[2:])
         return Comparison(black, Witnesses(errors), self.scope, loss, (0.0, 1.0)).costs()[0]
 
+    def first(self) -> "Comparison":
+        """The comparison of the first pair alone."""
+        layout, keep, support, *_ = self.scope
+        layout = layout._replace(members=layout.members[:1], boxes=layout.boxes[:1])
+        scope = self.scope._replace(layout=layout, keep=None if keep is None else keep[:1], support=support[:1])
+        witnesses = self.witnesses._replace(images=self.witnesses.images[:1])
+        return self._replace(edited=self.edited[:1], witnesses=witnesses, scope=scope)
+
     def thinned(self, step: int) -> "Comparison":
         """The same comparison on every `step`-th row, with the same divisors, so that its costs are lower bounds.
 

@@ -21,6 +21,8 @@ from cwtorch_kernels.dispatch import eager
 SPARE = 4
 """Cells tried where the s+1 most promising did not suffice."""
 LEAST_WITNESSES, LEAST_SIDE = 8, 16
+LONG_STRIDE = 1 << 14
+"""Pixels from one probed row to the next, above which the probe takes a tenth of a full evaluation or less."""
 LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 30}
 """Stored values below which a full evaluation takes less time than planning. A warped value counts as four."""
 
@@ -28,6 +30,16 @@ LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 30}
 def _side(comparison: Comparison) -> float:
     """The height of a typical role."""
     return float(comparison.edited.shape[2] / math.sqrt(comparison.scope.support.shape[1]))
+
+
+def _step(comparison: Comparison) -> int:
+    """The probe reads one row in this many."""
+    return LEAST_SIDE * (1 + (_side(comparison) >= 2 * LEAST_SIDE))
+
+
+def _alike(probe: Tensor, grades: Tensor) -> Tensor:
+    """Close rivals (B,Q) whose costs are all alike, as under noise. No few cells can beat those."""
+    return grades < torch.minimum(1.5 * grades.amin(1, keepdim=True), 1.8 * probe.mean(2))
 
 
 def pays(comparison: Comparison, exceptions: int) -> bool:
@@ -38,7 +50,14 @@ def pays(comparison: Comparison, exceptions: int) -> bool:
         return False
     work = edited.numel() * count * (1 if warps is None or whole else 4)
     few_cells = 8 * (exceptions + 1) <= comparison.scope.support.shape[1]
-    return work >= LEAST_WORK[edited.device.type] and few_cells and _side(comparison) >= LEAST_SIDE
+    if work < LEAST_WORK[edited.device.type] or not few_cells or _side(comparison) < LEAST_SIDE:
+        return False
+    cheap_probe = edited.shape[3] * _step(comparison) >= LONG_STRIDE
+    if cheap_probe or not (edited.is_cpu and eager() and len(edited) >= 4):
+        return True
+    with torch.no_grad():  # where the first pair is like noise, the probe of the others would be wasted too
+        probe = comparison.first().thinned(_step(comparison)).costs()[0]
+        return not _alike(probe, probe.amax(2)).all()
 
 
 class _Rows(NamedTuple):
@@ -121,9 +140,8 @@ def _narrow(table: _Table, allowed: Tensor | None, threshold: float | None, exce
     probe, (grades, promising, _) = table.costs, _rows(table.costs, exceptions)
     least = grades.amin(1, keepdim=True)
 
-    # The likely best witnesses, and rivals whose costs are all alike, as under noise, for no few cells can beat
-    # those. Of the others the likely worst cells, unless their lower bounds are likely to suffice.
-    complete = _contenders(grades, None, allowed) | (grades < torch.minimum(1.5 * least, 1.8 * probe.mean(2)))
+    # The likely best witnesses. Of the others the likely worst cells, unless their lower bounds should suffice.
+    complete = _contenders(grades, None, allowed) | _alike(probe, grades)
     table.add(complete[:, :, None] | (promising & (grades < math.sqrt(step) * least)[:, :, None]))
     if _none(~complete):
         return
@@ -163,7 +181,7 @@ def search(
     diagnostics: bool,
 ) -> Evidence:
     """Evidence from which `decide` gives the verdict of a full evaluation. Costs are divided by `units` (Q,1)."""
-    step = LEAST_SIDE * (1 + (_side(comparison) >= 40))
+    step = _step(comparison)
     with torch.no_grad():
         table = _Table(comparison, units, step)
         _narrow(table, allowed, threshold if diagnostics else None, exceptions, step)

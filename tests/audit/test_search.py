@@ -96,5 +96,9 @@ def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, de
 )
 def test_the_search_is_chosen_only_where_it_can_skip_much(pairs, count, side, exceptions, chosen):
     auditor = cw.Auditor(cw.atlas.stored(), cw.grid(side, side), exceptions=exceptions)
-    witnesses = torch.zeros(256).expand(pairs, count, 3, 256, 256)
-    assert search.pays(engine.comparison_of(auditor, auditor.batch(witnesses, witnesses[:, 0])), exceptions) == chosen
+    witnesses = torch.rand(count, 3, 256, 256).expand(pairs, -1, -1, -1, -1)
+    coherent, noise = (
+        engine.comparison_of(auditor, auditor.batch(witnesses, edit.expand(pairs, -1, -1, -1)))
+        for edit in (witnesses[0, 2], torch.rand(3, 256, 256))
+    )
+    assert (search.pays(coherent, exceptions), search.pays(noise, exceptions)) == (chosen, False)

@@ -12,8 +12,8 @@ from cwtorch.audit import engine, search
 from cwtorch.audit.costs import Comparison
 
 
-@pytest.fixture
-def cells(monkeypatch):
+@pytest.fixture(params=["empty rounds skipped", "every round, as on a GPU"])
+def cells(monkeypatch, request):
     """Makes small batches take the search, and counts the cells of each of its rounds."""
     counts, costs = [], Comparison.costs
 
@@ -23,6 +23,8 @@ def cells(monkeypatch):
 
     monkeypatch.setattr(Comparison, "costs", counted)
     monkeypatch.setattr(search, "pays", lambda *_: True)
+    if request.param != "empty rounds skipped":
+        monkeypatch.setattr(search, "_none", lambda flags: False)
     return counts
 
 

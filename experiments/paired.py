@@ -15,6 +15,7 @@ from scipy import stats
 import cwtorch as cw
 from experiments import panels
 from experiments.panels import Panel
+from experiments.rotations import auroc
 
 ROLES, COVERAGE = cw.grid(4, 4), 0.975
 RATES = ("coherent", "patch local", "patch global")
@@ -56,12 +57,6 @@ def outcomes(atlas: cw.atlas.Atlas, calibration: Panel, evaluation: Panel) -> pd
         grades = {"true": true.grade / true.threshold, "false": false.grade / false.threshold}
         tables.append(pd.DataFrame({**columns, **grades, "unit": evaluation.unit}))
     return pd.concat(tables)
-
-
-def auroc(true: np.ndarray, false: np.ndarray) -> float:
-    """The chance that a patchwork has a higher grade than a true response; ties count half."""
-    ranks = stats.rankdata(np.concatenate([false.ravel(), true.ravel()]))[: false.size]
-    return (ranks.mean() - (false.size + 1) / 2) / true.size
 
 
 def summary(table: pd.DataFrame) -> dict[str, tuple[float, float, float]]:

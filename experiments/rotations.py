@@ -3,7 +3,10 @@
 Edits are rendered by torchvision, so the audit's own warps are not judged by themselves.
 """
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from scipy import stats
 
 import cwtorch as cw
 from benchmarks.peers import rotated
@@ -30,10 +33,11 @@ def patchwork(turned: torch.Tensor, roles: cw.Roles) -> torch.Tensor:
     return measured(turned.gather(1, angles[:, None, None, regions])[:, 0])
 
 
-def auroc(low: torch.Tensor, high: torch.Tensor) -> float:
-    """The chance that a score from `high` exceeds one from `low`; ties count half."""
-    below = (torch.searchsorted(low.sort().values, high, right=right) for right in (False, True))
-    return float(sum(below).double().mean() / (2 * len(low)))
+def auroc(true: ArrayLike, false: ArrayLike) -> float:
+    """The chance that a patchwork has a higher grade than a true response; ties count half."""
+    true, false = np.asarray(true).ravel(), np.asarray(false).ravel()
+    ranks = stats.rankdata(np.concatenate([false, true]).astype(float))[: false.size]
+    return float((ranks.mean() - (false.size + 1) / 2) / true.size)
 
 
 def calibrated(sources: torch.Tensor, side: int) -> cw.Auditor:

@@ -13,11 +13,14 @@ from cwtorch.errors import InputError
 
 
 def clopper_pearson(hits: Any, trials: Any, tail: float) -> tuple[Floats, Floats]:
-    """Limits (21) and (22) for a binomial probability. Each is wrong with probability at most `tail`."""
+    """Limits (21) and (22) for a binomial probability. Each is wrong with probability at most `tail`.
+
+    The counts need not be whole, as an effective sample size is not.
+    """
     from scipy.special import betainccinv, betaincinv
 
-    low = np.where(hits > 0, betaincinv(np.maximum(hits, 1), trials - hits + 1, tail), 0.0)
-    high = np.where(hits < trials, betainccinv(hits + 1, np.maximum(trials - hits, 1), tail), 1.0)
+    low = np.where(hits > 0, betaincinv(np.where(hits > 0, hits, 1), trials - hits + 1, tail), 0.0)
+    high = np.where(hits < trials, betainccinv(hits + 1, np.where(hits < trials, trials - hits, 1), tail), 1.0)
     return low, high
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from cwtorch.bounds.calibration import clopper_pearson
 from cwtorch.scoring.results import Folder, Row, Run
 from cwtorch.storage import PathLike
 
@@ -50,15 +51,12 @@ def rate(hits: int, sizes: Iterable[int], singles: int = 0) -> Rate:
     >>> print(rate(0, [100] * 10))
     0.0% (0.0% to 30.8%)
     """
-    from scipy.special import betaincinv
-
     counts = np.fromiter(sizes, float)
     pairs = counts.sum() + singles
     if not pairs:
         return Rate(0, float("nan"), 0.0, 1.0)
     units = pairs**2 / (counts @ counts + singles)
-    yes, no = units * hits / pairs, units * (pairs - hits) / pairs
-    low, high = betaincinv(yes, no + 1, 0.025) if yes else 0, betaincinv(yes + 1, no, 0.975) if no else 1
+    low, high = clopper_pearson(units * (hits / pairs), units, 0.025)
     return Rate(hits, float(hits / pairs), float(low), float(high))
 
 

@@ -43,7 +43,7 @@ class Comparison(NamedTuple):
 
     def costs(self, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Costs (B,Q,M), which are 0 outside `wanted`; and which pairs (B,) are far out of range."""
-        if not isinstance(self.loss, str) or self.loss == "dssim":
+        if not is_pixel_loss(self.loss):
             return self.against([self.witnesses]), self.strays()
         (members, boxes, table, _), keep, support, *_ = self.scope
         pictures, warps, whole = self.witnesses
@@ -57,7 +57,7 @@ class Comparison(NamedTuple):
             keep,
             support,
             wanted,
-            self.loss,
+            str(self.loss),
             table,
             whole,
             levels,

@@ -72,7 +72,7 @@ def _convex_verdict(
 def evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence:
     """Every cost of a batch."""
     if batch.atlas.convex:
-        return Evidence(*_convex_evidence(auditor, batch, units))
+        return _convex_evidence(auditor, batch, units)
     return finite_evidence(batch, units, comparison_of(auditor, batch))
 
 

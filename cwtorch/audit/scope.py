@@ -81,8 +81,8 @@ def _larger(first: Tensor, second: Tensor) -> int:
 
 def _unmasked(
     roles: Roles, atlas: Atlas | None, height: int, width: int, device: torch.device, dtype: torch.dtype
-) -> tuple[Layout, Tensor | None, Tensor]:
-    """The layout, the pixels that are audited unless they are free, and each role's full weight."""
+) -> tuple[Layout, Tensor | None, Tensor, bool]:
+    """The layout, the pixels that are audited unless they are free, each role's full weight, and if a border is cut."""
     layout = roles.layout(height, width, device)
     members, known = layout.members, None if atlas is None else atlas.known(height, width, device)
     keep = None if known is None else known[None]
@@ -90,8 +90,10 @@ def _unmasked(
         covered = members >= 0 if members.dim() == 3 else as_numbers(members).amax(1).bool()
         keep = covered if keep is None else covered & keep
     if layout.area is not None:
-        return layout, keep, layout.area.to(dtype)
-    return layout, keep, _weigh(layout, members.new_ones(1, height, width, dtype=torch.bool), dtype)
+        full = layout.area.to(dtype)
+    else:
+        full = _weigh(layout, members.new_ones(1, height, width, dtype=torch.bool), dtype)
+    return layout, keep, full, known is not None
 
 
 def scope_of(
@@ -108,14 +110,14 @@ def scope_of(
     key = atlas, height, width, edited.device, dtype
 
     def build() -> Scope:
-        layout, keep, full = roles.memo.get(key, lambda: _unmasked(roles, *key))
+        layout, keep, full, bordered = roles.memo.get(key, lambda: _unmasked(roles, *key))
         if free is not None:
             fixed = ~grown(free.bool(), margin)
             keep = fixed if keep is None else fixed & keep
         if keep is None:
             whole = roles.cells is not None and roles.cells[0] <= height and roles.cells[1] <= width
             return Scope(layout, None, full.clamp(min=1), None if whole else full > 0, full.new_ones(1))
-        weight = full if free is None and (atlas is None or atlas.source_dims == 5) else _weigh(layout, keep, dtype)
+        weight = full if free is None and not bordered else _weigh(layout, keep, dtype)
         # A sliver's mean is noise, so it is diluted as if the role kept `min_support` of its weight.
         support = torch.where(weight > 0, torch.maximum(weight, min_support * full), 1)
         pixels = weight.sum(1) if layout.area is not None else _weigh(_WHOLE.layout(*key[1:4]), keep, dtype)[:, 0]

@@ -3,7 +3,7 @@
 The grade needs every cell of the best witness, but of each other one only proof that s+1 cells cost more. A probe of
 a few rows gives a lower bound on every cell, since the other rows can only add to it. That often is the proof;
 otherwise it shows which cells to try, and what those leave undecided is evaluated in full. The number of rounds is
-fixed, so nothing is read on the host.
+fixed, so a GPU runs them all and nothing is read on the host.
 """
 
 import math

@@ -27,6 +27,12 @@ def strides(tensor: Tensor | None, dims: int = 0) -> tuple[int, ...]:
     return steps if tensor.shape[0] > 1 else (0, *steps[1:])
 
 
+def member_strides(members: Tensor | None) -> tuple[int, ...]:
+    """Strides by pair, role, row and column. A label map serves every role, so its stride by role is 0."""
+    steps = strides(members, 3)
+    return steps if len(steps) == 4 else (steps[0], 0, *steps[1:])
+
+
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

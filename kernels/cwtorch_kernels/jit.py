@@ -109,7 +109,7 @@ def _scratch(sizes: tuple[int, ...], thread: int = 0) -> tuple[tuple[int, ...], 
     return tuple(addresses), memory
 
 
-_kept_scratch = lru_cache(16)(_scratch)  # for small jobs, which take less time than an allocation
+_kept_scratch = lru_cache(16)(_scratch)  # for small jobs; `thread` is there only to key this cache
 
 
 def _with_scratch(start: int, stop: int, function: Callable[..., None], sizes: tuple[int, ...], arguments: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cwtorch_kernels.costs import cuda_kernels
 from cwtorch_kernels.costs.reference import SLACK, finish
-from cwtorch_kernels.dispatch import strides
+from cwtorch_kernels.dispatch import member_strides, strides
 
 THREAD_VALUES = 16
 """Values of a tile that one thread holds. With more, the forward kernel's registers spill."""
@@ -21,11 +21,10 @@ def _images(
     edited: Tensor, witnesses: Tensor, warps: Tensor | None, members: Tensor | None, boxes: Tensor, keep: Tensor | None
 ) -> tuple[Any, ...]:
     """The arguments that both kernels begin with."""
-    r = strides(members, 3)
     boxes, warps = boxes.contiguous(), None if warps is None else warps.contiguous()
     return (
         *(edited, strides(edited), witnesses, strides(witnesses), tuple(witnesses.shape[3:]), warps),
-        *(members, r if len(r) == 4 else (r[0], 0, *r[1:]), boxes, strides(boxes)[0], keep, strides(keep, 3)),
+        *(members, member_strides(members), boxes, strides(boxes)[0], keep, strides(keep, 3)),
     )
 
 

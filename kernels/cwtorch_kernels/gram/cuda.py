@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cwtorch_kernels.dispatch import strides
+from cwtorch_kernels.dispatch import member_strides, strides
 from cwtorch_kernels.gram.reference import allocate
 
 PRODUCTS = 2048
@@ -87,12 +87,12 @@ def products(
 def gram(
     edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
 ) -> Tensor:
-    out, boxes, r = allocate(edited, basis, members, boxes, keep, split), boxes.contiguous(), strides(members)
+    out, boxes = allocate(edited, basis, members, boxes, keep, split), boxes.contiguous()
     pairs, roles, groups, planes, _ = out.shape
     block = min(triton.next_power_of_2(planes), 8)
     if pairs:
         products[(pairs * roles * groups, *[triton.cdiv(planes, block)] * 2)](
-            *(edited, strides(edited), basis, strides(basis), members, r if len(r) == 4 else (r[0], 0, *r[1:])),
+            *(edited, strides(edited), basis, strides(basis), members, member_strides(members)),
             *(boxes, strides(boxes)[0], keep, strides(keep, 3), out),
             *(basis.shape[1], planes, roles, groups, edited.shape[1] // groups),
             LEVELS=tuple(map(float, levels)),

@@ -1,8 +1,22 @@
-"""One `torch.library.custom_op` per op, with its backend chosen by the tensors' device."""
+"""How a call of an op reaches a kernel, the dispatcher or the reference.
 
-from collections.abc import Callable
-from functools import cache, wraps
+An op is a function in a folder's `reference.py`. It takes tensors, or None, by position and constants by keyword.
+The `cpu` and `cuda` modules beside it may each hold one of:
+
+    prepare_NAME(*tensors, **constants) -> launch    `launch(*tensors)` serves any tensors of the same `signature`
+    NAME(*tensors, **constants)                      for an op whose set-up is too small to keep
+
+A `launch` holds none of the tensors that it was prepared with, reads no value on the host, and may be called from several
+threads and streams at once. With neither function, and on other devices, the reference runs.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial, wraps
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
@@ -12,11 +26,51 @@ from torch.autograd import forward_ad
 P = ParamSpec("P")
 R = TypeVar("R")
 
+Launches = dict[Hashable, Any]
+"""Where a caller keeps its ops' launches. By passing one, it promises the same signatures and constants each time."""
+KEPT_LAUNCHES = 256
 
-@cache
-def _backend(package: str, device: str, name: str) -> Callable[..., Any]:
-    """Numba or Triton is imported when a tensor first needs it."""
-    return cast(Callable[..., Any], getattr(import_module(f"{package}.{device}"), name))
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is running."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def eager() -> bool:
+    """Whether tensors hold values now, with no compiler, tracer or transform in between."""
+    return not (
+        torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or transformed()
+    )
+
+
+def recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these."""
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, but only once something is being compiled: it takes a second to import."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        chosen: Callable[P, R] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*arguments, **keywords)
+
+    return call
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether this is a tensor whose memory holds its values, as a subclass's or a lazy zero's need not."""
+    return (
+        type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def signature(tensor: Tensor | None) -> Hashable:
+    """All that a prepared launch may assume about a tensor."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
 
 
 def strides(tensor: Tensor | None, dims: int = 0) -> tuple[int, ...]:
@@ -33,61 +87,121 @@ def member_strides(members: Tensor | None) -> tuple[int, ...]:
     return steps if len(steps) == 4 else (steps[0], 0, *steps[1:])
 
 
-def transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+@cache
+def has_triton() -> bool:
+    """Whether Triton can launch kernels here. If not, this warns, once."""
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # builds its driver with the C compiler
+    except Exception as error:  # a missing package, compiler, header or library each raise their own kind
+        warnings.warn(
+            f"cwtorch runs plain torch on this GPU, which is slower, because Triton cannot be used ({error}). "
+            "Install triton and a C compiler for the fused kernels.",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
-def eager() -> bool:
-    """Whether tensors hold values now, with no compiler, tracer or transform in between."""
-    return not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or transformed())
+def backend_of(device: torch.device) -> str | None:
+    """The name of the modules that hold this device's kernels."""
+    return "cpu" if device.type == "cpu" else "cuda" if device.type == "cuda" and has_triton() else None
 
 
-def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """`torch.compiler.disable`, but only once something is being compiled: it takes a second to import."""
-
-    @wraps(function)
-    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        chosen: Callable[P, R] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return chosen(*arguments, **keywords)
-
-    return call
+@cache
+def _module(package: str, backend: str) -> ModuleType | None:
+    """Numba or Triton is imported when a tensor first needs it."""
+    name = f"{package}.{backend}"
+    return import_module(name) if find_spec(name) else None
 
 
-class Op(Generic[P, R]):
-    """An op whose body is `reference`. The `cpu` and `cuda` modules beside it hold kernels of the same name.
+def _on_device(launch: Callable[..., R], device: torch.device) -> Callable[..., R]:
+    """Triton loads and launches a kernel on the current device."""
+    if device.type != "cuda" or torch.cuda.device_count() == 1:
+        return launch
 
-    Other devices run the reference.
+    def switched(*tensors: Any, **constants: Any) -> R:
+        with torch.cuda.device(device):
+            return launch(*tensors, **constants)
+
+    return switched
+
+
+class Op(Generic[R]):
+    """An op whose body is `reference`, registered as a `torch.library.custom_op`.
+
+    Args:
+        fake: gives uninitialised results for the same arguments.
+        fields: the NamedTuple that the op returns, if it returns several tensors.
+        mutates: the arguments that it changes in place.
+        differentiable: whether `custom` is given a backward pass. Otherwise results carry no gradient, except under
+            `torch.func` and forward-mode differentiation, where the reference runs.
     """
 
-    def __init__(self, reference: Callable[P, R], fake: Callable[..., R]) -> None:
-        self.reference = reference
+    def __init__(
+        self,
+        reference: Callable[..., R],
+        fake: Callable[..., Any],
+        *,
+        fields: Any = None,
+        mutates: Sequence[str] = (),
+        differentiable: bool = False,
+    ) -> None:
+        self.reference, self.fields, self.differentiable = reference, fields, differentiable
         self.package, self.name = reference.__module__.rpartition(".")[0], reference.__name__
-        self.custom = torch.library.custom_op(f"cwtorch::{self.name}", reference, mutates_args=())
-        self.custom.register_fake(fake)
-        for device in ("cpu", "cuda"):
-            self.custom.register_kernel(device, self._launch)
+        self._launches: Launches = {}
+        declared = inspect.signature(reference)
 
-    def _launch(self, *arguments: Any) -> Any:
-        if arguments[0].is_cpu:
-            return _backend(self.package, "cpu", self.name)(*arguments)
-        with torch.cuda.device(arguments[0].device):  # Triton launches on the current device
-            return _backend(self.package, "cuda", self.name)(*arguments)
+        @wraps(reference)
+        def flattened(*arguments: Any, **keywords: Any) -> Any:
+            result = self._kernel(arguments, keywords)(*arguments)
+            return result if fields is None else [getattr(result, name).clone() for name in fields._fields]
 
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
-        # The dispatcher costs more than the whole audit of a small pair, so it is skipped when it has no work.
-        if eager() and not keywords and _plain(arguments):
-            return self._launch(*arguments)  # type: ignore[no-any-return]
-        if not torch.compiler.is_compiling() and transformed():  # or forward derivatives would be 0, in silence
-            return self.reference(*arguments, **keywords)
-        return cast(R, self.custom(*arguments, **keywords))
+        if fields is not None:
+            vars(flattened)["__signature__"] = declared.replace(return_annotation=list[Tensor])
+        self.custom = torch.library.custom_op(f"cwtorch::{self.name}", flattened, mutates_args=mutates)
+        self.custom.register_fake(fake if fields is None else lambda *given, **named: list(fake(*given, **named)))
 
+    def __call__(self, *tensors: Tensor | None, launches: Launches | None = None, **constants: Any) -> R:
+        if launches is None:
+            return self._route(tensors, constants)(*tensors)
+        launch = launches.get(self)
+        if launch is None:
+            launch = launches[self] = self._route(tensors, constants)
+        return launch(*tensors)  # type: ignore[no-any-return]
 
-def _plain(arguments: tuple[Any, ...]) -> bool:
-    """Whether a kernel can take these as they are. Only the first two arguments of an op can need a gradient."""
-    for argument in arguments[:2]:
-        if isinstance(argument, Tensor):
-            recorded = argument.requires_grad and torch.is_grad_enabled()
-            if recorded or type(argument) is not Tensor or argument.is_neg():
-                return False
-    return bool(arguments[0].is_cpu or arguments[0].is_cuda)
+    def prepare(self, backend: str | None, *tensors: Any, **constants: Any) -> Callable[..., R]:
+        """The launch of one backend, "cpu" or "cuda", whatever the tensors' device."""
+        module = None if backend is None else _module(self.package, backend)
+        if prepare := getattr(module, f"prepare_{self.name}", None):
+            return cast(Callable[..., R], prepare(*tensors, **constants))
+        return partial(getattr(module, self.name, torch.no_grad()(self.reference)), **constants)
+
+    def _route(self, tensors: tuple[Tensor | None, ...], constants: dict[str, Any]) -> Callable[..., R]:
+        if not torch.compiler.is_compiling() and transformed():  # a custom op's forward derivative is 0, in silence
+            return partial(self.reference, **constants)
+        if eager() and all(each is None or is_plain(each) for each in tensors):
+            if not (self.differentiable and recorded(*tensors)):
+                return self._kernel(tensors, constants)  # the dispatcher costs more than a small audit
+        return partial(self._dispatched, **constants)
+
+    def _dispatched(self, *tensors: Tensor | None, **constants: Any) -> R:
+        given = [each if self.differentiable or each is None else each.detach() for each in tensors]
+        plain = {name: list(value) if isinstance(value, tuple) else value for name, value in constants.items()}
+        result = self.custom(*given, **plain)
+        return cast(R, result if self.fields is None else self.fields(*result))
+
+    def _kernel(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., R]:
+        def hashable(value: Any) -> Hashable:
+            return signature(value) if isinstance(value, Tensor) else tuple(value) if isinstance(value, list) else value
+
+        first = next(each for each in arguments if isinstance(each, Tensor))
+        backend = backend_of(first.device) if first.numel() else None
+        constants = {name: hashable(value) for name, value in constants.items()}
+        key = backend, *map(hashable, arguments), *constants.items()
+        launch = self._launches.get(key)
+        if launch is None:
+            prepared = _on_device(self.prepare, first.device)(backend, *arguments, **constants)
+            if len(self._launches) >= KEPT_LAUNCHES:
+                self._launches.clear()
+            launch = self._launches[key] = _on_device(prepared, first.device)
+        return launch

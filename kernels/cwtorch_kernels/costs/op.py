@@ -1,4 +1,4 @@
-"""The cost op with its gradients. `reference.py` describes the arguments."""
+"""The cost ops, and how a cost gets its gradient. `reference.py` describes them."""
 
 from typing import Any
 
@@ -6,96 +6,118 @@ import torch
 from torch import Tensor
 
 from cwtorch_kernels.costs import reference
-from cwtorch_kernels.dispatch import Op
+from cwtorch_kernels.costs.peaks import peak_gradients
+from cwtorch_kernels.costs.reference import Gradients
+from cwtorch_kernels.dispatch import Launches, Op, is_plain, recorded, signature, transformed
+from cwtorch_kernels.inputs import Comparison, Layout, Scope, Witnesses
 
 
-def _fake(edited: Tensor, witnesses: Tensor, warps: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    _, boxes, _, support, _, loss, *_ = rest
-    shape = (edited.shape[0], witnesses.shape[1] if warps is None else warps.shape[0], boxes.shape[1])
-    return (
-        support.new_empty(shape),
-        support.new_empty(shape[0], dtype=torch.bool),
-        support.new_empty(shape if loss == "peak" else 0, dtype=torch.int64),
+def _allocate_costs(edited: Tensor, witnesses: Tensor, warps: Tensor | None, *rest: Any, **_: Any) -> Tensor:
+    _known, _members, boxes, _keep, support, *_others = rest
+    costs: Tensor = support.new_empty(edited.shape[0], reference.witness_count(witnesses, warps), boxes.shape[1])
+    return costs
+
+
+def _allocate_gradients(edited: Tensor, witnesses: Tensor, *_: Any, **constants: Any) -> Gradients:
+    return Gradients(
+        edited.new_empty(edited.shape if constants["for_edit"] else 0),
+        witnesses.new_empty(witnesses.shape if constants["for_witnesses"] else 0),
     )
 
 
-def _fake_backward(slopes: Tensor, edited: Tensor, witnesses: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    needs = rest[-1]
-    return edited.new_empty(edited.shape if needs[0] else 0), witnesses.new_empty(witnesses.shape if needs[1] else 0)
+ROLE_COSTS = Op(reference.role_costs, _allocate_costs)
+REFINE_COSTS = Op(reference.refine_costs, lambda *_, **__: None, mutates=["table"])
+WORST_PIXELS = Op(reference.worst_pixels, lambda *tensors, **_: _allocate_costs(*tensors).long())
+COST_GRADIENTS = Op(reference.cost_gradients, _allocate_gradients, fields=Gradients)
 
 
-costs_op = Op(reference.costs, _fake)
-backward_op = Op(reference.costs_backward, _fake_backward)
+def flattened(comparison: Comparison) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The tensors and the constants that the ops begin with."""
+    edited, (images, warps, shifts), scope, loss, levels, scales, _ = comparison
+    members, boxes, grid, _ = scope.layout
+    tensors = edited, images, warps, scope.known, members, boxes, scope.keep, scope.support, scales
+    return tensors, {"loss": loss, "levels": levels, "grid": grid, "shifts": shifts}
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:8], output[0], output[2])
-    ctx.options = inputs[8:]
+def role_costs(comparison: Comparison, *, launches: Launches | None = None) -> Tensor:
+    """Costs (B,Q,M). `with_gradient` makes them, or one of each pair's, differentiable."""
+    tensors, constants = flattened(comparison)
+    return ROLE_COSTS(*tensors, **constants, check_range=comparison.check_range, launches=launches)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    edited, witnesses, warps, members, boxes, keep, support, wanted, costs, peaks = ctx.saved_tensors
-    loss, table, whole, levels = ctx.options
-    needs, span = list(ctx.needs_input_grad[:2]), levels[3]
-    # A cell that is 0 or not finite has no slope, so gradients stay finite.
-    regular = (costs > 0) & (costs < torch.inf)
-    if loss == "max":
-        peaks = costs_op(
-            edited.detach(),
-            witnesses.detach(),
-            warps,
-            members,
-            boxes,
-            keep,
-            support,
-            wanted,
-            "peak",
-            table,
-            whole,
-            levels,
-        )[2]
-    if loss in ("max", "peak"):
-        slopes = torch.where(regular, grad / span, 0)
-        grads = _at_peaks(slopes, peaks.clamp(min=0), edited, witnesses, warps, levels, needs)
-    else:
-        scale = (edited.shape[1] * span * (span if loss == "rmse" else 1)) * support[:, None]
-        slopes = torch.where(regular, grad / scale, 0)
-        slopes = slopes / torch.where(regular, costs, 1) if loss == "rmse" else slopes
-        # The reference can itself be differentiated, as `create_graph=True` needs.
-        run = reference.costs_backward if torch.is_grad_enabled() else backward_op
-        grads = run(slopes, edited, witnesses, warps, members, boxes, keep, loss, table, whole, levels, needs)
-    return *(each if need else None for each, need in zip(grads, needs, strict=True)), *[None] * 10
+def probe_costs(comparison: Comparison, *, step: int, launches: Launches | None = None) -> Tensor:
+    """A lower bound on every cost, from one row in `step`."""
+    table = _allocate_costs(*flattened(comparison)[0])
+    refine_costs(comparison, table, row_steps=None, probe_step=step, launches=launches)
+    return table
 
 
-def _at_peaks(
-    slopes: Tensor,
-    peaks: Tensor,
-    edited: Tensor,
-    witnesses: Tensor,
-    warps: Tensor | None,
-    levels: list[float],
-    needs: list[bool],
-) -> tuple[Tensor, Tensor]:
-    """Gradients of the maximum error, which rests on one pixel of each cell."""
-    gain, bias, low, _ = levels
-    b, q, c = (torch.arange(size, device=peaks.device) for size in (*peaks.shape[:2], edited.shape[1]))
-    b, q = b.view(-1, 1, 1, 1), q.view(-1, 1, 1)
-    y, x = peaks[..., None] // edited.shape[3], peaks[..., None] % edited.shape[3]
-    if warps is None:
-        corners = [((b, q, c, y, x), slopes.new_ones(()))]
-    else:
-        around = reference.taps(warps.T[:, :, None, None], y, x, *witnesses.shape[-2:])
-        corners = [((b, torch.zeros_like(q), c, i, j), weight) for i, j, weight in around]
-    seen = reference.blend([(witnesses[place], weight) for place, weight in corners], low)
-    gap = (edited[b, c, y, x].to(slopes.dtype) * gain + bias - seen).detach().nan_to_num(0, 0, 0)
-    pull = slopes[..., None] * gap.sign() * (c == gap.abs().argmax(3, keepdim=True))
-    to_edit = edited.new_zeros(edited.shape if needs[0] else 0)
-    to_witnesses = witnesses.new_zeros(witnesses.shape if needs[1] else 0)
-    if needs[0]:
-        to_edit.index_put_((b, c, y, x), (gain * pull).to(edited.dtype), accumulate=True)
-    for place, weight in corners if needs[1] else ():
-        to_witnesses.index_put_(place, (-pull * weight).to(witnesses.dtype), accumulate=True)
-    return to_edit, to_witnesses
+def refine_costs(
+    comparison: Comparison,
+    table: Tensor,
+    *,
+    row_steps: Tensor | None,
+    probe_step: int,
+    launches: Launches | None = None,
+) -> None:
+    tensors, constants = flattened(comparison)
+    constants |= {"check_range": comparison.check_range, "probe_step": probe_step}
+    REFINE_COSTS(*tensors, table, row_steps, **constants, launches=launches)
 
 
-costs_op.custom.register_autograd(_backward, setup_context=_setup)
+def with_gradient(
+    comparison: Comparison, costs: Tensor, *, cells: Tensor | None = None, launches: Launches | None = None
+) -> Tensor:
+    """`costs`, differentiable in the edit and the witnesses.
+
+    They are the whole table (B,Q,M); or (B,), the costs of each pair's cell q · M + m, and infinite where there is none.
+    """
+    if not torch.compiler.is_compiling() and transformed():  # the reference has run, and torch follows that itself
+        if cells is None:
+            return costs
+        chosen = role_costs(comparison).flatten(1).gather(1, cells[:, None])[:, 0]
+        return torch.where(costs.isfinite(), chosen, costs)
+    if not recorded(comparison.edited, comparison.witnesses.images):
+        return costs
+    tensors, constants = flattened(comparison)
+    attached: Tensor = _Costs.apply(*tensors, costs, cells, constants, launches)
+    return attached
+
+
+class _Costs(torch.autograd.Function):
+    """Gives costs that are known already the gradient that they have."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, costs, cells, ctx.constants, ctx.launches = arguments
+        result: Tensor = costs.clone() if torch.compiler.is_compiling() else costs.detach()
+        ctx.save_for_backward(*tensors, result, cells)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (*tensors, costs, cells), (for_edit, for_witnesses) = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        constants, needs = ctx.constants, {"for_edit": for_edit, "for_witnesses": for_witnesses}
+        if constants["loss"] == "max":
+            found = _of_maximum(tensors, constants, costs, grad, cells, needs)
+        elif torch.is_grad_enabled():  # `create_graph=True` needs a backward pass that can itself be differentiated
+            found = reference.cost_gradients(*tensors, costs, grad, cells, **constants, **needs)
+        else:
+            launches = None
+            if ctx.launches is not None and all(map(is_plain, (grad, costs, *tensors[:2]))):
+                # Hooks on saved tensors may give them back in another form.
+                key = *map(signature, (grad, *tensors[:2])), for_edit, for_witnesses
+                launches = ctx.launches.setdefault(key, {})
+            found = COST_GRADIENTS(*tensors, costs, grad, cells, **constants, **needs, launches=launches)
+        return found.edited if for_edit else None, found.witnesses if for_witnesses else None, *[None] * 11
+
+
+def _of_maximum(
+    tensors: list[Any], constants: dict[str, Any], costs: Tensor, grad: Tensor, cells: Tensor | None, needs: Any
+) -> Gradients:
+    edited, images, warps, known, members, boxes, keep, support, scales = tensors
+    peaks = WORST_PIXELS(*tensors[:-1], **{name: value for name, value in constants.items() if name != "loss"})
+    slopes = torch.where((costs > 0) & (costs < torch.inf), grad, 0)
+    scope = Scope(Layout(members, boxes, constants["grid"]), keep, known, support)
+    comparison = Comparison(edited, Witnesses(images, warps), scope, "max", constants["levels"], scales)
+    return peak_gradients(comparison, reference.as_table(slopes, cells, *peaks.shape[1:]), peaks.clamp(min=0), **needs)

@@ -1,26 +1,28 @@
-"""Regional costs in plain torch. This module defines the op; the kernels must agree with it.
+"""Regional costs and their gradients in plain torch. This module defines the ops; the kernels must agree with it.
 
-Shapes: B pairs, Q witnesses, M roles, C×H×W images. R stands for B, or 1 where all pairs share a tensor.
-
-    edited     (B,C,H,W)
-    witnesses  (B,Q,C,H,W); with `warps`, the sources (B,1,C,H′,W′)
-    warps      (Q,6): edit pixel (x, y) shows source point (w₀x + w₁y + w₂, w₃x + w₄y + w₅)
-    members    (R,H,W) int32 labels, -1 for no role; or (R,M,H,W) weights
-    boxes      (R,M,4) int32 top, bottom, left, right; they enclose the roles, and are empty for empty ones
-    keep       (R,H,W) bool: the pixels to audit
-    support    (R,M) positive divisors, in the working dtype
-    wanted     (B,Q,M) bool: the cells to evaluate; the others are 0
-    loss       "rmse", "mae" or "max"; "peak" is "max" that also locates the worst pixels
-    table      a promise that the labels form a grid, so that each role fills its box
-    whole      a promise that the warps move whole pixels: w₀ = 1, w₁ = w₃ = 0, and the others are integers
-    levels     gain and bias that put the edit in the witnesses' units, then the low end and span of those
+`inputs.py` describes the arguments. Sums are in the dtype of `support`, which `warps` and `scales` share. Images may have
+any strides and real dtype, and `known` comes only with `warps`. A pixel that is not audited has no effect, whatever it holds.
 """
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 SLACK = 0.5
 """How far outside the value range a pixel may lie, as a share of the range. Editors overshoot a little."""
+OUT_OF_RANGE = -1.0
+"""In place of a cost, where a value lies further out."""
+ROUNDING = 1e-4
+"""A lower bound is made smaller by this share, because its sum is rounded in another order than the cost's."""
+
+
+class Gradients(NamedTuple):
+    """Contiguous, with the shapes and dtypes of their tensors. One that is not needed is empty."""
+
+    edited: Tensor
+    witnesses: Tensor
 
 
 def taps(warps: Tensor, y: Tensor, x: Tensor, height: int, width: int) -> list[tuple[Tensor, Tensor, Tensor]]:
@@ -60,16 +62,16 @@ def render(source: Tensor, warp: Tensor, height: int, width: int, low: float) ->
     return blend(corners, low)
 
 
-def finish(pooled: Tensor, support: Tensor, channels: int, loss: str, span: float) -> Tensor:
-    """From sums or maxima (B,Q,M) to costs. The root's gradient at 0 is taken as 0."""
-    if loss in ("rmse", "mae"):
-        pooled = pooled / (channels * support[:, None])
-    if loss == "rmse" and pooled.requires_grad:
-        regular = (pooled > 0) & pooled.isfinite()
-        pooled = torch.where(regular, torch.where(regular, pooled, 1).sqrt(), pooled.detach())
-    elif loss == "rmse":
-        pooled = pooled.sqrt()
-    return pooled / span
+def known_pixels(rows: Tensor, width: int) -> Tensor:
+    """From first and last columns (...,H,2) to flags (...,H,W)."""
+    columns = torch.arange(width, device=rows.device, dtype=rows.dtype)
+    return (columns >= rows[..., :1]) & (columns < rows[..., 1:])
+
+
+def root(squares: Tensor) -> Tensor:
+    """The square root, whose gradient at 0 is taken as 0."""
+    regular = (squares > 0) & squares.isfinite()
+    return torch.where(regular, torch.where(regular, squares, 1).sqrt(), squares.detach())
 
 
 def pixel_errors(gap: Tensor, loss: str) -> Tensor:
@@ -91,101 +93,192 @@ def pool(errors: Tensor, members: Tensor, roles: int, largest: bool) -> Tensor:
     return torch.stack(pooled, 1)
 
 
-def _locate(errors: Tensor, worst: Tensor, members: Tensor) -> Tensor:
-    """The first pixel of each role whose error is the role's `worst`, or -1 if that is 0 or not finite."""
-    places = []
-    for role in range(worst.shape[1]):
-        inside = members == role if members.dim() == 3 else members[:, role] > 0
-        places.append((inside.flatten(1) & (errors == worst[:, role, None])).byte().argmax(1))
-    return torch.where((worst > 0) & worst.isfinite(), torch.stack(places, 1), -1)
+def witness_count(witnesses: Tensor, warps: Tensor | None) -> int:
+    return warps.shape[0] if warps is not None else witnesses.shape[1] if witnesses.dim() == 5 else 1
 
 
-def costs(
+def _pairs(
     edited: Tensor,
     witnesses: Tensor,
     warps: Tensor | None,
+    known: Tensor | None,
+    keep: Tensor | None,
+    levels: Sequence[float],
+    dtype: torch.dtype,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The edit and each witness, (B,C,H,W) in the witnesses' numbers. Both are black where nothing is audited."""
+    (gain, bias, low, _), (height, width) = levels, edited.shape[2:]
+    edit = edited.to(dtype) * gain + bias
+    for q in range(witness_count(witnesses, warps)):
+        if warps is not None:
+            witness = render(witnesses, warps[q], height, width, low)
+        else:
+            witness = (witnesses[:, q] if witnesses.dim() == 5 else witnesses).to(dtype)
+        audited = None if known is None else known_pixels(known[q], width)[None]
+        audited = keep if audited is None else audited if keep is None else audited & keep
+        if audited is None:
+            yield edit, witness
+        else:
+            yield torch.where(audited[:, None], edit, low), torch.where(audited[:, None], witness, low)
+
+
+def role_costs(
+    edited: Tensor,
+    witnesses: Tensor,
+    warps: Tensor | None,
+    known: Tensor | None,
     members: Tensor,
     boxes: Tensor,
     keep: Tensor | None,
     support: Tensor,
-    wanted: Tensor | None,
+    scales: Tensor | None,
+    *,
     loss: str,
-    table: bool,
-    whole: bool,
-    levels: list[float],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Costs (B,Q,M); whether a kept pixel is far out of range (B,); for "peak", flat pixel indices (B,Q,M).
+    levels: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+    check_range: bool,
+) -> Tensor:
+    """Costs (B,Q,M), as shares of the range. A role with no audited pixel costs 0.
 
-    A witness with a pixel that is not finite is not out of range. With `wanted`, a kernel checks the range of
-    only the pixels that it reads.
+    With `check_range`, a cell is OUT_OF_RANGE if it is finite and an audited value of the edit or the witness lies further
+    than SLACK outside the range. A kernel may mark any of that witness's finite cells in its place, at least one, and need
+    mark none where the edit or the witness also holds a value that is not finite. For a warp, it may check the source's
+    pixels in place of their blend.
     """
-    gain, bias, low, span = levels
-    edit = edited.to(support.dtype) * gain + bias
-    largest, pooled, peaks = loss in ("max", "peak"), [], []
-    stray = torch.zeros(len(edit), dtype=torch.bool, device=edit.device)
-    for q in range(witnesses.shape[1] if warps is None else len(warps)):
-        if warps is None:
-            pair = torch.stack([edit, witnesses[:, q].to(edit.dtype)])
-        else:
-            pair = torch.stack([edit, render(witnesses[:, 0], warps[q], edit.shape[2], edit.shape[3], low)])
-        if keep is not None:
-            pair = torch.where(keep[:, None], pair, low)
-        reach = (pair.detach() - (low + span / 2)).abs().amax((0, 2, 3, 4))
-        stray = stray | ((reach > (0.5 + SLACK) * span) & reach.isfinite())
-        errors = pixel_errors(pair[0] - pair[1], loss)
-        pooled.append(pool(errors, members, boxes.shape[1], largest))
-        if wanted is not None:
-            pooled[-1] = torch.where(wanted[:, q], pooled[-1], 0)
-        if loss == "peak":
-            peaks.append(_locate(errors, pooled[-1], members))
-    result = finish(torch.stack(pooled, 1), support, edit.shape[1], loss, span)
-    places = torch.stack(peaks, 1) if peaks else result.new_empty(0, dtype=torch.int64)
-    return result, stray, places
+    (_, _, low, span), roles, pooled, marked = levels, boxes.shape[1], [], []
+    for edit, witness in _pairs(edited, witnesses, warps, known, keep, levels, support.dtype):
+        pooled.append(pool(pixel_errors(edit - witness, loss), members, roles, largest=loss == "max"))
+        if check_range:
+            reach = (torch.cat([edit, witness], 1).detach() - (low + span / 2)).abs().amax(1).flatten(1)
+            marked.append(pool(reach, members, roles, largest=True) > (0.5 + SLACK) * span)
+    costs = torch.stack(pooled, 1)
+    if loss != "max":
+        costs = costs / (edited.shape[1] * torch.where(support > 0, support, 1))
+    costs = (root(costs) if loss == "rmse" else costs) / span
+    costs = costs if scales is None else costs / scales[:, None]
+    return torch.where(torch.stack(marked, 1) & costs.isfinite(), OUT_OF_RANGE, costs) if marked else costs
 
 
-def costs_backward(
-    slopes: Tensor,
+def refine_costs(
     edited: Tensor,
     witnesses: Tensor,
     warps: Tensor | None,
+    known: Tensor | None,
     members: Tensor,
     boxes: Tensor,
     keep: Tensor | None,
+    support: Tensor,
+    scales: Tensor | None,
+    table: Tensor,
+    row_steps: Tensor | None,
+    *,
     loss: str,
-    table: bool,
-    whole: bool,
-    levels: list[float],
-    needs: list[bool],
-) -> tuple[Tensor, Tensor]:
-    """Gradients of Σ slopes · (the weighted sum of d²/2, or of |d|), for the edit and for the witnesses.
+    levels: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+    check_range: bool,
+    probe_step: int,
+) -> None:
+    """Write some cells of `table` (B,Q,M), as `row_steps` (B,Q,M) uint8 asks; without it, all at `probe_step`.
 
-    `slopes` is (B,Q,M). A gradient that `needs` does not ask for is empty. A pixel with no slope gets 0,
-    whatever it holds.
+    A step of 0 leaves the cell as it is. A step of 1 gives what `role_costs` gives, bit for bit. A higher power of two gives
+    a lower bound, from about one row in that many and the same divisor; a kernel chooses the rows, and may read more.
+    Only the values that are read are checked for their range, and only cells that are written can be marked.
     """
-    gain, bias, low, _ = levels
-    height, width = edited.shape[2:]
-    edit = edited.to(slopes.dtype) * gain + bias
-    to_edit = slopes.new_zeros(edited.shape)
-    to_witnesses = slopes.new_zeros(witnesses.shape if needs[1] else 0)
-    y, x = torch.arange(height, device=edit.device)[:, None], torch.arange(width, device=edit.device)
-    for q, row in enumerate(slopes.unbind(1)):
+    steps = torch.full_like(table, probe_step, dtype=torch.uint8) if row_steps is None else row_steps
+    rows = torch.arange(edited.shape[2], device=edited.device)[None, :, None].expand(1, *edited.shape[2:])
+    constants = {"loss": loss, "levels": levels, "grid": grid, "shifts": shifts, "check_range": check_range}
+    for step in (1 << power for power in range(probe_step.bit_length())):
+        thinned = rows % step == 0 if keep is None else keep & (rows % step == 0)
+        costs = role_costs(edited, witnesses, warps, known, members, boxes, thinned, support, scales, **constants)  # type: ignore[arg-type]
+        costs = torch.where(costs > 0, costs * (1 - ROUNDING), costs) if step > 1 else costs
+        table.copy_(torch.where(steps == step, costs, table))
+
+
+def worst_pixels(
+    edited: Tensor,
+    witnesses: Tensor,
+    warps: Tensor | None,
+    known: Tensor | None,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    support: Tensor,
+    *,
+    levels: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+) -> Tensor:
+    """(B,Q,M) int64: the first pixel, y · W + x, with each cell's largest error; -1 if that is 0 or not finite."""
+    found = []
+    for edit, witness in _pairs(edited, witnesses, warps, known, keep, levels, support.dtype):
+        errors, places = pixel_errors(edit - witness, "max"), []
+        worst = pool(errors, members, boxes.shape[1], largest=True)
+        for role in range(worst.shape[1]):
+            inside = members == role if members.dim() == 3 else members[:, role] > 0
+            places.append((inside.flatten(1) & (errors == worst[:, role, None])).byte().argmax(1))
+        found.append(torch.where((worst > 0) & worst.isfinite(), torch.stack(places, 1), -1))
+    return torch.stack(found, 1)
+
+
+def as_table(values: Tensor, cells: Tensor | None, count: int, roles: int) -> Tensor:
+    """(B,Q,M) from one value (B,) in each pair's cell, q · M + m, with 0 elsewhere. Without `cells`, the values."""
+    if cells is None:
+        return values
+    return (
+        values.new_zeros(len(values), count * roles).scatter(1, cells[:, None], values[:, None]).view(-1, count, roles)
+    )
+
+
+def cost_gradients(
+    edited: Tensor,
+    witnesses: Tensor,
+    warps: Tensor | None,
+    known: Tensor | None,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    support: Tensor,
+    scales: Tensor | None,
+    costs: Tensor,
+    grad: Tensor,
+    cells: Tensor | None,
+    *,
+    loss: str,
+    levels: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+    for_edit: bool,
+    for_witnesses: bool,
+) -> Gradients:
+    """The gradients of Σ grad · costs, for "rmse" and "mae". `costs` is what `role_costs` gave.
+
+    `costs` and `grad` are (B,Q,M); or (B,), for the one cell of each pair that `cells` (B,) int64 names as q · M + m. `grad`
+    may have any strides. A cost that is not above 0 and finite passes nothing on, nor does a difference that is not finite.
+    """
+    (gain, _, _, span), (channels, height, width) = levels, edited.shape[1:]
+    count, roles = witness_count(witnesses, warps), boxes.shape[1]
+    costs, grad = as_table(costs, cells, count, roles), as_table(grad, cells, count, roles)
+    regular, unit = (costs > 0) & (costs < torch.inf), span if scales is None else span * scales[:, None]
+    divisors = channels * support * unit * (unit * costs if loss == "rmse" else 1)
+    slopes = torch.where(regular, grad / torch.where(regular, divisors, 1), 0)
+
+    to_edit, to_witnesses = slopes.new_zeros(edited.shape), slopes.new_zeros(witnesses.shape if for_witnesses else 0)
+    y, x = torch.arange(height, device=edited.device)[:, None], torch.arange(width, device=edited.device)
+    for q, (edit, witness) in enumerate(_pairs(edited, witnesses, warps, known, keep, levels, support.dtype)):
         if members.dim() == 3:
-            slots = (members.flatten(1).long() + 1).expand(len(row), -1)
-            slope = torch.nn.functional.pad(row, (1, 0)).gather(1, slots).view(-1, 1, height, width)
+            slots = (members.flatten(1).long() + 1).expand(len(edit), -1)
+            slope = torch.nn.functional.pad(slopes[:, q], (1, 0)).gather(1, slots).view(-1, 1, height, width)
         else:
-            slope = (row[:, :, None, None] * members).sum(1, keepdim=True)
-        if keep is not None:
-            slope = slope * keep[:, None]
-        gap = edit - (witnesses[:, q] if warps is None else render(witnesses[:, 0], warps[q], height, width, low))
-        gap = torch.where(gap.isfinite(), gap, 0)
+            slope = (slopes[:, q, :, None, None] * members).sum(1, keepdim=True)
+        gap = torch.where((edit - witness).isfinite(), edit - witness, 0)
         pull = slope * (gap if loss == "rmse" else gap.sign())
         to_edit = to_edit + gain * pull
-        if needs[1] and warps is None:
-            to_witnesses[:, q] = -pull
-        elif needs[1] and warps is not None:
-            for i, j, weight in taps(warps[q], y, x, *witnesses.shape[-2:]):
-                places = (i * witnesses.shape[-1] + j).flatten()
-                to_witnesses.flatten(3)[:, 0].index_add_(2, places, (-pull * weight).flatten(2))
-    return (to_edit if needs[0] else slopes.new_empty(0)).to(edited.dtype).contiguous(), to_witnesses.to(
-        witnesses.dtype
-    )
+        if for_witnesses and warps is not None:
+            for i, j, weight in taps(warps[q], y, x, height, width):
+                to_witnesses.flatten(2).index_add_(2, (i * width + j).flatten(), (-pull * weight).flatten(2))
+        elif for_witnesses:
+            to_witnesses.view(len(edit), count, channels, height, width)[:, q] = -pull
+    to_edit = to_edit if for_edit else slopes.new_empty(0)
+    return Gradients(to_edit.to(edited.dtype).contiguous(), to_witnesses.to(witnesses.dtype))

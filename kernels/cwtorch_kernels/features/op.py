@@ -1,6 +1,13 @@
-"""The op that `reference.py` defines. It passes no gradient: for one, call `.reference`."""
+"""The op that `reference.py` defines."""
 
-from cwtorch_kernels.dispatch import Op
+from torch import Tensor
+
+from cwtorch_kernels.dispatch import Op, recorded
 from cwtorch_kernels.features import reference
 
-feature_distance_op = Op(reference.feature_distance, reference.allocate)
+FEATURE_DISTANCE = Op(reference.feature_distance, reference.allocate)
+
+
+def feature_distance(edit: Tensor, witness: Tensor) -> Tensor:
+    """The kernels have no backward pass, so the reference runs where a gradient is needed."""
+    return (reference.feature_distance if recorded(edit, witness) else FEATURE_DISTANCE)(edit, witness)

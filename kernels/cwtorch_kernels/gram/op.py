@@ -1,6 +1,15 @@
-"""The Gram op. `reference.py` describes the arguments. It passes no gradient."""
+"""The Gram op. `reference.py` describes it. It passes no gradient."""
+
+from torch import Tensor
 
 from cwtorch_kernels.dispatch import Op
 from cwtorch_kernels.gram import reference
+from cwtorch_kernels.inputs import Layout
 
-gram_op = Op(reference.gram, reference.allocate)
+GRAM = Op(reference.gram, reference.allocate)
+
+
+def role_grams(
+    edited: Tensor, basis: Tensor, layout: Layout, *, keep: Tensor | None, split: bool, levels: tuple[float, ...]
+) -> Tensor:
+    return GRAM(edited, basis, layout.members, layout.boxes, keep, split=split, levels=levels)

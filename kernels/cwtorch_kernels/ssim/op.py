@@ -8,8 +8,12 @@ from torch import Tensor
 from cwtorch_kernels.dispatch import Op
 from cwtorch_kernels.ssim import reference
 
-dissimilarity_op = Op(reference.dissimilarity, reference.allocate)
-backward_op = Op(reference.dissimilarity_backward, reference.allocate_backward)
+DISSIMILARITY = Op(reference.dissimilarity, reference.allocate, differentiable=True)
+DISSIMILARITY_BACKWARD = Op(reference.dissimilarity_backward, reference.allocate_backward)
+
+
+def dissimilarity(edited: Tensor, witnesses: Tensor, *, norms: Tensor, levels: tuple[float, ...]) -> Tensor:
+    return DISSIMILARITY(edited, witnesses, norms, levels=levels)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -20,8 +24,8 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
     (edited, witnesses, norms), needs = ctx.saved_tensors, ctx.needs_input_grad
     # The reference can itself be differentiated, as `create_graph=True` needs.
-    run = reference.dissimilarity_backward if torch.is_grad_enabled() else backward_op
-    to_edit, to_witnesses = run(slopes, edited, witnesses, norms, ctx.levels, needs[1])
+    run = reference.dissimilarity_backward if torch.is_grad_enabled() else DISSIMILARITY_BACKWARD
+    to_edit, to_witnesses = run(slopes, edited, witnesses, norms, levels=ctx.levels, both_sides=needs[1])
     return (
         to_edit.to(edited.dtype) if needs[0] else None,
         to_witnesses.to(witnesses.dtype) if needs[1] else None,
@@ -30,4 +34,4 @@ def _backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-dissimilarity_op.custom.register_autograd(_backward, setup_context=_setup)
+DISSIMILARITY.custom.register_autograd(_backward, setup_context=_setup)

@@ -1,1 +1,0 @@
-"""From a table of costs to grades, certificates and repair numbers."""

@@ -1,0 +1,1 @@
+"""From costs and grades to a training loss, with its slopes."""

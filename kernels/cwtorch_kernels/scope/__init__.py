@@ -1,0 +1,1 @@
+"""From masks and borders to the audited pixels, and each role's weight on them."""

@@ -1,0 +1,1 @@
+"""From a table of costs to grades, certificates and repair numbers, and to a metric's running sums."""

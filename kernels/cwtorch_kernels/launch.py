@@ -1,0 +1,59 @@
+"""Launches a Triton kernel repeatedly, with as little Python as possible."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+LONGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+class Launcher:
+    """A kernel with its grid and all its arguments but the first few, which are tensors, tuples of them, or None.
+
+    The first call goes through Triton's JIT, which inspects every argument to find the right compiled kernel. Later calls
+    go straight to that kernel, on the current stream, in under half the time. So each tensor must keep what the kernel was
+    specialised on: its device, its dtype, whether it is None, and whether its address is a multiple of 16. Tensors of one
+    `dispatch.signature` do, and so do fresh allocations; the slices of a tensor in a loop may not.
+
+    Args:
+        grid: one to three sizes.
+        fixed: the kernel's other parameters by name, and options such as `num_warps`. They hold no tensor. A float is
+            passed in 32 bits unless its parameter is annotated `tl.float64`.
+    """
+
+    __slots__ = ("_compiled", "_fixed", "_grid", "_kernel")
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
+        if any(size > limit for size, limit in zip(grid, LONGEST_GRID, strict=False)):
+            raise ValueError(f"A GPU cannot launch a grid of {grid}. Use a smaller batch.")
+        self._kernel, self._grid, self._fixed = kernel, (*grid, 1, 1)[:3], fixed
+        self._compiled: tuple[Any, ...] | None = None
+
+    def __call__(self, *tensors: Any) -> None:
+        if self._compiled is None:
+            self._launch_through_jit(tensors)
+            return
+        run, x, y, z, current_stream, device, function, metadata, fixed, _ = self._compiled
+        # As `JITFunction.run` ends, but with no hooks for Triton's own profiler.
+        run(x, y, z, current_stream(device), function, metadata, None, None, None, *tensors, *fixed)
+
+    def _launch_through_jit(self, tensors: tuple[Any, ...]) -> None:
+        compiled = self._kernel[self._grid](*tensors, **self._fixed)
+        if compiled is None:  # Triton's interpreter
+            return
+        driver = triton.runtime.driver.active
+        rest = self._kernel.params[len(tensors) :]
+        self._compiled = (
+            *(compiled.run, *self._grid, driver.get_current_stream, driver.get_current_device()),
+            *(compiled.function, compiled.packed_metadata, tuple(self._fixed.get(p.name, p.default) for p in rest)),
+            compiled,  # which unloads its code when it is collected
+        )
+
+
+def allocator(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
+    """A function that gives uninitialised tensors on the device of `like`, which it does not keep."""
+    return partial(torch.empty, tuple(shape), dtype=dtype or like.dtype, device=like.device)

@@ -3,8 +3,8 @@
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.convex import ConvexVerdict
 from cwtorch.audit.costs import regional_costs
-from cwtorch.audit.explanation import Explanation, explain
-from cwtorch.audit.nerve import Nerve
+from cwtorch.audit.explain.explanation import Explanation, explain
+from cwtorch.audit.explain.nerve import Nerve
 from cwtorch.audit.perceptual import FeatureDistance
 from cwtorch.audit.projection import project
 from cwtorch.audit.roles import Roles, grid

@@ -12,7 +12,7 @@ from cwtorch.audit import calibration, engine, images
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.batch import Batch
 from cwtorch.audit.costs import Loss, checked_loss
-from cwtorch.audit.explanation import Explanation
+from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.audit.inquiry import explain_pair
 from cwtorch.audit.perceptual import FeatureDistance
 from cwtorch.audit.roles import Roles

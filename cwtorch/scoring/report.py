@@ -15,7 +15,7 @@ import numpy as np
 
 from cwtorch import __version__
 from cwtorch.audit import Auditor, grid
-from cwtorch.audit.explanation import Explanation
+from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.scoring.batches import stacked

@@ -17,7 +17,7 @@ except ImportError as error:
     raise ImportError("AuditCallback needs Lightning. Install cwtorch with its `lightning` extra.") from error
 
 from cwtorch.audit import Auditor, Verdict
-from cwtorch.audit.explanation import Explanation
+from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import NAMES, check_auditor, check_keep, extracted

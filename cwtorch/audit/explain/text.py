@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cwtorch.audit.explanation import Explanation
+    from cwtorch.audit.explain.explanation import Explanation
 
 LISTED = 4
 """Names given in one list before the rest are only counted."""

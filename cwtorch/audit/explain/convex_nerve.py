@@ -9,10 +9,10 @@ import torch
 
 from cwtorch.atlas.domains import Array
 from cwtorch.audit.convex import ConvexAudit, Programs
-from cwtorch.audit.explanation import Explanation, summary
-from cwtorch.audit.narration import described_witness
-from cwtorch.audit.nerve import Nerve
-from cwtorch.audit.transversals import minimal_transversals
+from cwtorch.audit.explain.explanation import Explanation, summary
+from cwtorch.audit.explain.text import described_witness
+from cwtorch.audit.explain.nerve import Nerve
+from cwtorch.audit.explain.transversals import minimal_transversals
 from cwtorch.errors import InputError
 from cwtorch_kernels.minimax.reference import RESOLUTION, Fit, Problem, Strata
 

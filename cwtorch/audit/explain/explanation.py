@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.audit.narration import narrate
-from cwtorch.audit.nerve import Decision, Nerve, TableNerve, decision
+from cwtorch.audit.explain.text import narrate
+from cwtorch.audit.explain.nerve import Decision, Nerve, TableNerve, decision
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.transversals import minimal_transversal
+from cwtorch.audit.explain.transversals import minimal_transversal
 from cwtorch.audit.verdict import Verdict, certify
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
@@ -116,7 +116,7 @@ class Explanation:
 
     def figure(self) -> "Figure":
         """Source, edit, each role's best witness and the certificate; or, without images, the table of costs."""
-        from cwtorch.audit.picture import draw
+        from cwtorch.audit.explain.plot import draw
 
         return draw(self)
 

@@ -15,7 +15,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch.audit.explanation import Explanation, Scene
+from cwtorch.audit.explain.explanation import Explanation, Scene
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442")
 """From Okabe and Ito's palette, which colour-blind readers can tell apart."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from cwtorch.audit.transversals import Weights, minimal_transversals
+from cwtorch.audit.explain.transversals import Weights, minimal_transversals
 from cwtorch.checks import number, whole_number
 from cwtorch.errors import InputError
 

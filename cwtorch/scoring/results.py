@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from cwtorch.errors import InputError
 from cwtorch.storage import PathLike, atomic
 
-FORMAT = 1
+FORMAT = 2
 RUN_FILE, AUDITOR_FILE, REPORT_FILE = "run.json", "run-auditor.safetensors", "report.html"
 PARTS, PICTURES = "parts", "pictures"
 Row = dict[str, Any]
@@ -43,12 +43,15 @@ SCHEMA = pa.schema(
         "blocked": pa.list_(pa.int32()),
         "audited": pa.float64(),
         "changed": pa.float64(),
+        "changed_outside": pa.float64(),
         "parameters": pa.list_(pa.float64()),
         "lower": pa.float64(),
         "upper": pa.float64(),
         "repair_lower": pa.int32(),
         "valid": pa.bool_(),
+        "reason": pa.string(),
         "error": pa.string(),
+        "resize": pa.string(),
         "action": pa.string(),
         "unit": pa.string(),
         "group": pa.string(),
@@ -99,12 +102,12 @@ class Folder:
         try:
             fields = json.loads(file.read_text(encoding="utf-8"))
             version = fields["cwtorch_results"]
-            if version == FORMAT:
+            if version in (1, FORMAT):
                 self.run = Run(**{name: fields[name] for name in Run.__annotations__})
                 self.parts = range(-(-self.run.count // self.run.part_size))
         except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"{file} is damaged or not cwtorch's ({error!r}). Use another folder.") from error
-        if version != FORMAT:
+        if version not in (1, FORMAT):
             raise InputError(f"{self.path} has format version {version}, and this is {FORMAT}. Upgrade cwtorch.")
         self._marks = {b"cwtorch.auditor": self.run.auditor.encode(), b"cwtorch.input": self.run.input.encode()}
 
@@ -153,7 +156,9 @@ class Folder:
             raise InputError(f"{file} is damaged ({error}). {remedy}") from error
         if not self._marks.items() <= (table.schema.metadata or {}).items() or len(table) != len(self.positions(part)):
             raise InputError(f"{file} comes from another run. {remedy}")
-        return table
+        for name in set(columns) - set(table.column_names):  # format 1 has fewer columns
+            table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+        return table.select(list(columns))
 
     def tables(self, partial: bool, rows: int = 8192) -> Iterator[pa.Table]:
         """The finished rows in order, about `rows` at a time. Unless `partial`, the run must be complete."""

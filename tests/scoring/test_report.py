@@ -147,8 +147,8 @@ def test_a_version_1_folder_always_opens(tmp_path):
     assert "Certificate: row 0, column 1" in write_report(folder).read_text("utf-8")
     assert cw.Auditor.load(folder / "run-auditor.safetensors").threshold == rows.attrs["threshold"] == 0.02
     run = folder / "run.json"
-    run.write_text(run.read_text().replace('"cwtorch_results": 1', '"cwtorch_results": 2'))
-    with pytest.raises(cw.InputError, match=r"format version 2.*Upgrade"):
+    run.write_text(run.read_text().replace('"cwtorch_results": 1', '"cwtorch_results": 99'))
+    with pytest.raises(cw.InputError, match=r"format version 99.*Upgrade"):
         read_results(folder)
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from cwtorch.training.hook import attach
 from cwtorch.training.loss import WitnessLoss
-from cwtorch.training.metric import AuditMetric, unpadded
+from cwtorch.training.metric import AuditMetric
+from cwtorch.training.padding import unpadded
 
 __all__ = ["AuditMetric", "WitnessLoss", "attach", "unpadded"]
 

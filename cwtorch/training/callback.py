@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DistributedSampler
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,11 +17,12 @@ except ImportError as error:
 
 from cwtorch.audit import Auditor, Verdict
 from cwtorch.audit.explanation import Explanation
-from cwtorch.checks import whole_number
+from cwtorch.checks import described, whole_number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import NAMES, check_auditor, check_keep, extracted
 from cwtorch.training.hook import unchanged_random_state
-from cwtorch.training.metric import AuditMetric, unpadded
+from cwtorch.training.metric import AuditMetric
+from cwtorch.training.padding import padded_steps
 
 
 class _Rejection(NamedTuple):
@@ -37,14 +37,13 @@ class _Epoch:
     def __init__(self, metric: AuditMetric, loader: Any) -> None:
         self.metric = metric
         self.rejections: list[_Rejection] = []
-        sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
-        self._real: tuple[Tensor, ...] = (
-            unpadded(sampler).split(size) if isinstance(sampler, DistributedSampler) and size else ()
-        )
+        self._padded = padded_steps(loader)
 
     def without_padding(self, batch: int, keep: Tensor | None, pairs: int, device: torch.device) -> Tensor | None:
-        if not self._real or (real := self._real[batch]).all():
+        if (real := self._padded.get(batch)) is None:
             return keep
+        if not real.any():
+            return torch.zeros(pairs, dtype=torch.bool, device=device)
         if len(real) != pairs:
             if keep is None:
                 raise InputError(
@@ -75,6 +74,8 @@ class AuditCallback(Callback):
     Args:
         extract: `extract(outputs, batch)` returns the arguments of `AuditMetric.update` as a dict, or None to skip
             the step. By default they are looked up by name in what the step returns, then in the batch.
+        name: what stands for `audit` in the logged names. Callbacks with no name are `audit`, `audit_2` and so on, in
+            the trainer's order.
         worst: how many rejections are drawn. Finding them reads each batch's grades on the host; 0 does not.
         train_every: if given, also audit every such training batch.
 
@@ -87,15 +88,34 @@ class AuditCallback(Callback):
         auditor: Auditor,
         extract: Callable[[Any, Any], Any] | None = None,
         *,
+        name: str | None = None,
         worst: int = 4,
         train_every: int | None = None,
         max_roles: int | None = None,
     ) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise InputError(f"name was {described(name)}. Pass a string such as 'strict'.")
+        self.name, self._given_name = name or "audit", name
         self.auditor, self.worst = check_auditor(auditor), whole_number("worst", worst, 0)
         self.train_every = None if train_every is None else whole_number("train_every", train_every, 1)
         self.explanations: dict[str, list[Explanation]] = {}
         self._extract, self._max_roles = extract or _merged, max_roles
         self._epochs: dict[str, list[_Epoch]] = {}
+
+    @property
+    def state_key(self) -> str:
+        return super().state_key if self.name == "audit" else self._generate_state_key(name=self.name)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Take a name that no other callback has: Lightning averages what is logged under one name."""
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        audits = [each for each in callbacks if isinstance(each, AuditCallback)]
+        given = [each._given_name for each in audits]
+        if self._given_name is None:
+            numbered = ["audit", *(f"audit_{number}" for number in range(2, len(audits) + 1))]
+            self.name = [name for name in numbered if name not in given][given[: audits.index(self)].count(None)]
+        elif given.count(self.name) > 1:
+            raise InputError(f"two AuditCallbacks have name={self.name!r}. Give each its own.")
 
     def _start(self, stage: str, module: LightningModule, loaders: Any) -> None:
         """Every rank makes every loader's metric now, so that all take part in each sum, with or without batches."""
@@ -104,6 +124,12 @@ class AuditCallback(Callback):
             _Epoch(AuditMetric(self.auditor, max_roles=self._max_roles).to(module.device), loader)
             for loader in combined.flattened
         ]
+
+    def _start_training(self, trainer: Trainer, module: LightningModule) -> None:
+        """Several training loaders make one batch together, in which no padding is looked for."""
+        loaders = trainer.train_dataloader
+        loaders = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
+        self._start("train", module, loaders if len(loaders) == 1 else None)
 
     @torch.no_grad()
     def _step(self, stage: str, loader: int, outputs: Any, batch: Any, index: int) -> None:
@@ -135,9 +161,8 @@ class AuditCallback(Callback):
     def _end(self, stage: str, trainer: Trainer, module: LightningModule) -> None:
         epochs = self._epochs.pop(stage, [])
         for loader, epoch in enumerate([] if trainer.sanity_checking else epochs):
-            prefix = f"{stage}/audit" if len(epochs) == 1 else f"{stage}{loader}/audit"
+            prefix = f"{stage}/{self.name}" if len(epochs) == 1 else f"{stage}{loader}/{self.name}"
             values = epoch.metric.compute()
-            del values["blocking"]
             # The values are already those of all ranks, so their mean changes nothing; it only quiets a warning.
             module.log_dict({f"{prefix}/{name}": value.float() for name, value in values.items()}, sync_dist=True)
             if trainer.is_global_zero:
@@ -157,13 +182,13 @@ class AuditCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.train_every:
-            self._start("train", pl_module, None)
+            self._start_training(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self.train_every and "train" not in self._epochs:  # a run that resumes in the middle of an epoch
-            self._start("train", pl_module, None)
+            self._start_training(trainer, pl_module)
         if self.train_every and batch_idx % self.train_every == 0:
             self._step("train", 0, outputs, batch, batch_idx)
 

@@ -8,11 +8,15 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
+from torch.fx import Proxy
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
 
 from cwtorch.audit import Auditor
 from cwtorch.checks import described, whole_number
 from cwtorch.errors import InputError
+from cwtorch.training import hidden_hooks
 from cwtorch.training.arguments import extracted
 from cwtorch.training.metric import AuditMetric
 
@@ -37,22 +41,52 @@ def _copied(value: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
+def _is_real_call(inputs: list[Any]) -> bool:
+    """Whether the module runs on values, and not for a tracer or a transform, or again for activation checkpointing."""
+    return not (
+        torch._C._current_graph_task_id() != -1
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or (torch._C._len_torch_dispatch_stack() and (active_fake_mode() or get_proxy_mode()))
+        or any(isinstance(each, Proxy) or (isinstance(each, Tensor) and each.is_meta) for each in inputs)
+    )
+
+
 class Hook:
-    """What `attach` returns. `metric` holds the statistics; leaving a `with` block removes the hook."""
+    """What `attach` returns. `metric` holds the statistics; leaving a `with` block removes the hook.
+
+    A copy or pickle of the editor has no hook, unless this object is copied with it.
+    """
 
     def __init__(self, editor: torch.nn.Module, metric: AuditMetric, every: int, extract: Extract | None) -> None:
         self.metric, self.every, self.calls = metric, every, 0
         self._extract = extract
         self._inputs: Any = None
-        self._handles = (
+        self._handles = [
             editor.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
             editor.register_forward_hook(self._after, with_kwargs=True),
-        )
+        ]
+        for handle in self._handles:
+            hidden_hooks.hide(handle)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._handles:
+            hidden_hooks.restore(self._handles[0], self._before, first=True)
+            hidden_hooks.restore(self._handles[1], self._after, first=False)
+
+    def _before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_exporting():  # asked out here, because a strict export cannot break its graph
+            self._remember_inputs(args, kwargs)
+
+    def _after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not torch.compiler.is_exporting():
+            self._audit(output)
 
     @_uncompiled
-    def _before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _remember_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._inputs = None
-        if torch._C._current_graph_task_id() != -1:  # activation checkpointing runs the module again in backward
+        if not _is_real_call([*args, *kwargs.values()]):
             return
         if self.calls % self.every == 0:
             # An editor that works in place would otherwise be compared with its own output.
@@ -60,7 +94,7 @@ class Hook:
         self.calls += 1
 
     @_uncompiled
-    def _after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _audit(self, output: Any) -> None:
         if self._inputs is None:
             return
         (args, kwargs), self._inputs = self._inputs, None
@@ -80,8 +114,8 @@ class Hook:
         self.metric.reset()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        while self._handles:
+            hidden_hooks.remove(self._handles.pop())
 
     def __enter__(self) -> Self:
         return self

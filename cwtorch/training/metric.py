@@ -2,18 +2,44 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from cwtorch.audit import Auditor, Roles, Verdict
-from cwtorch.checks import described, whole_number
+from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
 from cwtorch.training.totals import FIELDS, accumulate
+
+
+class Statistics(dict[str, Tensor]):
+    """The scalars of `AuditMetric`, as a logger takes them. `blocking` is found by its name, but is not listed."""
+
+    blocking: Tensor | None = None
+
+    def __missing__(self, name: str) -> Tensor:
+        if name != "blocking" or self.blocking is None:
+            raise KeyError(name)
+        return self.blocking
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (name == "blocking" and self.blocking is not None)
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name == "blocking" and self.blocking is not None:
+            self.setdefault(name, self.blocking)
+            self.blocking = None
+        return super().pop(name, *default)
 
 
 class AuditMetric(Metric):
@@ -28,7 +54,7 @@ class AuditMetric(Metric):
         mean_requested: the mean of the grade that was held to the threshold: `requested`, if there was an action.
         invalid, count: numbers of pairs.
         blocking: (M,), the share of valid pairs in which each role exceeds the threshold under the best, or
-            requested, witness.
+            requested, witness. Iteration leaves it out, so that `log_dict` takes the result.
 
     Args:
         max_roles: the length of `blocking`, where batches bring more `roles` than the auditor has.
@@ -44,13 +70,31 @@ class AuditMetric(Metric):
 
     is_differentiable = False
     full_state_update = False
-    totals: Tensor
+    __jit_unused_properties__: ClassVar[list[str]] = [*Metric.__jit_unused_properties__, "sums"]
 
     def __init__(self, auditor: Auditor, *, max_roles: int | None = None, **kwargs: Any) -> None:
         super().__init__(**{"compute_with_cache": False, **kwargs})  # a graph's replay cannot clear the cache
         self.auditor = check_auditor(auditor)
         self.max_roles = len(auditor.roles) if max_roles is None else whole_number("max_roles", max_roles, 1)
-        self.add_state("totals", torch.zeros(len(FIELDS) + self.max_roles, dtype=torch.float64), "sum")
+        self.totals = torch.zeros(len(FIELDS) + self.max_roles, dtype=torch.float64)
+        self.add_state("sums", self.sums, "sum")
+
+    @property
+    def sums(self) -> Tensor:
+        """The state as torchmetrics sees it: a copy of `totals`, and one NaN.
+
+        It is a copy because wrappers keep the state and expect `reset` to leave it alone. The NaN makes it unequal to
+        any other: a `MetricCollection` updates only one of the metrics whose states are equal after the first batch.
+        """
+        return torch.constant_pad_nd(self.totals, (0, 1), torch.nan)
+
+    @sums.setter
+    def sums(self, sums: Tensor) -> None:
+        if sums.device != self.totals.device:
+            self.totals = sums[:-1].clone()
+        else:
+            with torch.inference_mode(self.totals.is_inference()):
+                self.totals.copy_(sums[:-1])
 
     def update(
         self,
@@ -100,17 +144,27 @@ class AuditMetric(Metric):
         counts = {"invalid": (count - valid).long(), "count": count.long()}
         return {name: value.float() for name, value in means.items()} | counts
 
-    def reset(self) -> None:
-        totals = self.totals
-        super().reset()
-        with torch.inference_mode(totals.is_inference()):
-            self.totals = totals.zero_()
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Statistics]:
+        """`Statistics` is built last, because torchmetrics rebuilds the result from the items that it lists."""
+        synced = super()._wrap_compute(compute)
 
-    def sync(self, *args: Any, **kwargs: Any) -> None:
-        totals = self.totals
-        super().sync(*args, **kwargs)
-        if self.totals is not totals:
-            self._cache = {"totals": totals}  # `unsync` would bring back a copy
+        @wraps(compute)
+        def statistics() -> Statistics:
+            values = dict(synced())
+            blocking = values.pop("blocking").reshape(-1)
+            result = Statistics(values)
+            result.blocking = blocking
+            return result
+
+        return statistics
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A persistent metric's sums are loaded with or without their NaN, and stay on this metric's device."""
+        for name in ("totals", "sums"):
+            if (saved := state_dict.pop(prefix + name, None)) is not None:
+                sums = torch.constant_pad_nd(saved, (0, 1), torch.nan) if name == "totals" else saved
+                self.sums = sums.to(self.totals)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
         """Move, but never cast: a parent's `.to(bfloat16)` would stop the counts at 256."""
@@ -118,17 +172,3 @@ class AuditMetric(Metric):
         dtype = torch.float32 if device.type == "mps" else torch.float64
         with torch.inference_mode(False):  # the state outlives a validation loop
             return super()._apply(lambda state: state.to(device, dtype), exclude_state)
-
-
-def unpadded(sampler: DistributedSampler[Any]) -> Tensor:
-    """Flags on this rank's samples, in the order they are drawn: False on those that only pad it to equal length.
-
-    Split them like the batches, and pass them as `keep`. They do not depend on the epoch or on shuffling.
-
-    >>> unpadded(DistributedSampler(range(5), num_replicas=2, rank=1))
-    tensor([ True,  True, False])
-    """
-    if not isinstance(sampler, DistributedSampler):
-        raise InputError(f"sampler was {described(sampler)}. Pass a DistributedSampler, such as loader.sampler.")
-    dataset: Any = sampler.dataset
-    return sampler.rank + sampler.num_replicas * torch.arange(len(sampler)) < len(dataset)

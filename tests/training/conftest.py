@@ -19,3 +19,21 @@ def images():
         return witnesses, torch.zeros_like(witnesses[:, 0])
 
     return make
+
+
+@pytest.fixture(scope="session")
+def regrouped():
+    """A batch sampler that changes the order, as one that groups pictures by their shape does."""
+
+    class Regrouped:
+        def __init__(self, indices):
+            self.indices = indices
+
+        def __iter__(self):
+            groups = ([index for index in self.indices if index % 3 == rest] for rest in range(3))
+            return (group for group in groups if group)
+
+        def __len__(self):
+            return len(list(iter(self)))
+
+    return Regrouped

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import cwtorch as cw
 
@@ -66,3 +66,53 @@ def test_a_batchs_target_is_never_taken_for_the_edit(trainer):
     editor.validation_step = lambda *_: {"loss": 0}
     with pytest.raises(cw.InputError, match="found no images"):
         trainer()[0].validate(editor, DataLoader(ITEMS, 4))
+
+
+def quiet_trainer(*callbacks):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    return lightning.Trainer(max_epochs=1, devices=1, logger=False, callbacks=list(callbacks), **quiet)
+
+
+def audit(threshold=0.25, **options):
+    auditor = cw.Auditor(cw.atlas.identity(), cw.grid(2), threshold=threshold)
+    return cw.training.AuditCallback(auditor, worst=0, **options)
+
+
+def test_padding_is_found_under_any_wrapping(regrouped):
+    sampler = DistributedSampler(ITEMS, 2, 1, shuffle=False)
+    batches = BatchSampler(sampler, 3, False)
+    collate = torch.utils.data.default_collate
+    loaders = [
+        DataLoader(ITEMS, batch_sampler=batches),
+        DataLoader(ITEMS, batch_sampler=regrouped(sampler)),
+        DataLoader(ITEMS, None, sampler=sampler, collate_fn=lambda item: collate([item])),
+    ]
+    run = quiet_trainer(audit(train_every=1))
+    run.fit(Editor(), loaders[0], loaders)
+    for stage in ("train", "val0", "val1", "val2"):
+        assert run.callback_metrics[f"{stage}/audit/count"] == 3
+        assert run.callback_metrics[f"{stage}/audit/mean_grade"].item() == pytest.approx(0.3)
+
+
+def test_each_callback_logs_under_its_own_name():
+    callbacks = audit(0.05), audit(0.25, name="middle"), audit(0.45)
+    (found,) = quiet_trainer(*callbacks).validate(Editor(), DataLoader(ITEMS, 4), verbose=False)
+    rates = [found[f"val/{name}/acceptance"] for name in ("audit", "middle", "audit_2")]
+    assert rates == pytest.approx([1 / 7, 3 / 7, 5 / 7]) and len({each.state_key for each in callbacks}) == 3
+    with pytest.raises(cw.InputError, match="Give each its own"):
+        quiet_trainer(audit(name="same"), audit(name="same")).validate(Editor(), DataLoader(ITEMS, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*needs to be floating")
+def test_log_dict_takes_the_metrics_result():
+    class Logging(Editor):
+        def validation_step(self, batch, index):
+            self.metric.update(batch["source"], self.training_step(batch, index)["edited"])
+
+        def on_validation_epoch_end(self):
+            self.log_dict(self.metric.compute())
+
+    editor = Logging()
+    editor.metric = cw.training.AuditMetric(audit().auditor)
+    (found,) = quiet_trainer().validate(editor, DataLoader(ITEMS, 4), verbose=False)
+    assert (found["count"], found["acceptance"]) == pytest.approx((7, 3 / 7))

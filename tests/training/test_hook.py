@@ -1,10 +1,12 @@
 import copy
+import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import cwtorch as cw
@@ -83,3 +85,61 @@ def test_what_cannot_be_audited_is_said(auditor):
     wrong = {"source": source, "edited": source, "mask": source[:, 0]}
     with attach(editor, auditor, extract=lambda *_: wrong), pytest.raises(cw.InputError, match="'free'"):
         editor(source)
+
+
+class Editor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Sigmoid())
+
+    def forward(self, source):
+        return self.inner(source)
+
+
+CAPTURES = {
+    "trace": lambda editor, source: torch.jit.trace(editor, source, check_trace=False),
+    "script": lambda editor, source: torch.jit.script(editor),
+    "export": lambda editor, source: torch.export.export(editor, (source,)).module(),
+    "strict export": lambda editor, source: torch.export.export(editor, (source,), strict=True).module(),
+    "fx": lambda editor, source: torch.fx.symbolic_trace(editor),
+    "make_fx": lambda editor, source: make_fx(editor)(source),
+    "vmap": lambda editor, source: torch.vmap(editor),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(torch.jit|LeafSpec)")
+@pytest.mark.parametrize("capture", CAPTURES.values(), ids=CAPTURES)
+def test_the_hook_stands_aside_for_tracers(auditor, capture):
+    editor, source = Editor(), torch.rand(2, 3, 8, 8)
+    hooks = [attach(editor, auditor), attach(editor.inner, auditor)]
+    captured = capture(editor, source)
+    assert captured(source).equal(source.sigmoid())
+    assert "clone" not in str(getattr(captured, "inlined_graph", getattr(captured, "graph", "")))
+    editor(source)
+    assert [(hook.calls, hook.compute()["count"]) for hook in hooks] == [(1, 2), (1, 2)]
+
+
+def test_copies_have_no_hook_and_the_users_hooks_are_untouched(auditor):
+    editor, source, seen = Editor(), torch.rand(2, 3, 8, 8), []
+    own = editor.register_forward_hook(lambda *_: seen.append(1))
+    first, second = (attach(editor, auditor, extract=lambda args, _, output: (args[0], output)) for _ in range(2))
+    twin = copy.deepcopy(editor)
+    twin(source)
+    assert seen == [1] and not twin._forward_pre_hooks and not twin._forward_hooks_with_kwargs
+    own.remove(), first.remove(), first.remove()
+    assert b"cwtorch" not in pickle.dumps(editor)
+    editor(source)
+    assert (seen, first.calls, second.calls) == ([1], 0, 1)
+    second.remove()
+    assert not editor._forward_hooks and not vars(editor._forward_hooks)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_hook_that_is_copied_along_audits_the_copy(auditor, duplicate):
+    editor, source = Editor(), torch.rand(2, 3, 8, 8)
+    editor.hook = attach(editor, auditor)
+    twin = duplicate(editor)
+    twin(source)
+    twin.hook.remove()
+    twin(source)
+    assert (twin.hook.compute()["count"], editor.hook.calls) == (2, 0)

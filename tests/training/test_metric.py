@@ -8,7 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torchmetrics import MetricCollection
+from torchmetrics.wrappers import Running
 
 import cwtorch as cw
 from cwtorch.training import AuditMetric, totals, unpadded
@@ -51,7 +53,8 @@ def test_equals_a_count_by_hand(images, device, batches, exceptions, action):
         metric.update(*pair, action=action, keep=keep)
         totals.in_torch(plain, auditor(*pair, action=action), keep)
     expected = by_hand([table for batch in batches for table, kept in batch if kept], exceptions, action)
-    torch.testing.assert_close(metric.compute(), expected, equal_nan=True, check_device=False)
+    found = {**metric.compute(), "blocking": metric.compute()["blocking"]}
+    torch.testing.assert_close(found, expected, equal_nan=True, check_device=False)
     torch.testing.assert_close(plain, metric.totals)
 
 
@@ -66,8 +69,9 @@ def test_state_is_small_exact_and_stays_in_place(auditor, images):
     metric.update(witnesses, edited.requires_grad_())
     metric.update(auditor(witnesses, edited))
     assert metric.compute()["count"] == 771 and metric.totals is state and state.grad_fn is None
-    assert list(metric.metric_state) == ["totals"] and state.shape == (12,)
+    assert len(metric.metric_state) == 1 and state.shape == (12,)
     assert metric(witnesses[:2], edited[:2])["count"] == 2 and metric.compute()["count"] == 773
+    assert metric.totals is state
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
@@ -117,6 +121,66 @@ def test_unpadded_keeps_each_sample_once(size, ranks, shuffle):
     samplers = [DistributedSampler(range(size), ranks, rank, shuffle) for rank in range(ranks)]
     kept = [index for each in samplers for index, real in zip(each, unpadded(each), strict=True) if real]
     assert sorted(kept) == list(range(size))
+
+
+@given(st.integers(1, 20), st.integers(1, 5), st.integers(1, 4))
+def test_unpadded_sees_through_loaders(regrouped, size, ranks, batch):
+    for wrap in (lambda each: BatchSampler(each, batch, False), regrouped):
+        loaders = [
+            DataLoader(range(size), batch_sampler=wrap(DistributedSampler(range(size), ranks, rank)))
+            for rank in range(ranks)
+        ]
+        kept = torch.cat([torch.cat(list(loader))[unpadded(loader)] for loader in loaders])
+        assert sorted(kept.tolist()) == list(range(size))
+
+
+@pytest.mark.parametrize("wrap", [lambda metric: metric, lambda metric: Running(metric, window=2)])
+def test_metrics_that_agree_on_the_first_batch_stay_apart(auditor, images, wrap):
+    strict = AuditMetric(auditor)
+    loose = strict.clone()
+    loose.auditor.threshold = 0.75
+    original = MetricCollection({"strict": wrap(strict), "loose": wrap(loose)})
+    for prefix, both in (("val/", original.clone(prefix="val/")), ("", original)):
+        for cost in (0, 0.5):
+            both.update(*images(torch.full((2, 3, 4), cost)))
+        found = both.compute()
+        assert (found[f"{prefix}strict_acceptance"], found[f"{prefix}loose_acceptance"]) == (0.5, 1)
+        assert all(value.dim() == 0 for value in found.values())
+
+
+def test_blocking_is_there_by_name(images):
+    metric = AuditMetric(cw.Auditor(cw.atlas.stored(["a", "b", "c"]), cw.grid(1, 1), threshold=0.25))
+    found = metric(*images(torch.ones(2, 3, 4)))
+    assert "blocking" in found and found.get("blocking").tolist() == [1] and "blocking" not in list(found)
+    assert found.pop("blocking").tolist() == [1] and found.get("blocking") is None
+    with pytest.raises(KeyError):
+        del found["blocking"]
+
+
+def test_persistent_sums_are_restored(auditor, images):
+    metric = AuditMetric(auditor)
+    metric.persistent(True)
+    metric.update(*images(torch.ones(2, 3, 4)))
+    saved = metric.state_dict()
+    bare = {"totals": metric.totals} | {name: value for name, value in saved.items() if name != "sums"}
+    for checkpoint in (saved, bare):
+        resumed = AuditMetric(auditor)
+        resumed.load_state_dict(checkpoint)
+        resumed.update(*images(torch.zeros(2, 3, 4)))
+        assert resumed.compute()["acceptance"] == 0.5
+
+
+@pytest.mark.xfail(reason="the auditor's extra state is still required")
+@pytest.mark.parametrize("wrap", [AuditMetric, cw.training.WitnessLoss, lambda auditor: auditor])
+def test_an_earlier_checkpoint_loads_and_keeps_the_threshold(auditor, wrap):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 2)})
+    without_audit = model.state_dict()
+    model["audit"] = wrap(cw.Auditor(auditor.atlas, auditor.roles))
+    before_calibration = model.state_dict()
+    model["audit"] = wrap(auditor)
+    for checkpoint in (without_audit, before_calibration):
+        model.load_state_dict(checkpoint, strict=True)
+        assert auditor.threshold == 0.25
 
 
 RANK = """

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cwtorch.bounds._inputs import Flags, Floats, Ints
 from cwtorch_kernels.jit import inlined, kernel
+from cwtorch_kernels.threads import interrupted
 
 Index = NDArray[np.uint32]  # unsigned, so that Numba does not test each subscript for a negative value
 
@@ -159,6 +160,8 @@ def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, 
             left[node] = round(masses[item, net.state[node]] / unit)
         for node in range(nodes):
             while left[node] and seen[node] != closed:
+                if seen[-1] % 16 == 15 and interrupted():
+                    return
                 before = left[node]
                 seen[-1] += 1
                 reached = _augment(net, node, flow, left, seen, via, queue)

@@ -15,6 +15,7 @@ import numpy as np
 from cwtorch.bounds._inputs import Flags, Floats, Ints
 from cwtorch.bounds._network import Index, Network
 from cwtorch_kernels.jit import inlined, kernel
+from cwtorch_kernels.threads import interrupted
 
 Node = int | np.uint32
 
@@ -137,6 +138,8 @@ def _descend(net: Network, tree: _Forest, cost: Ints, low: int, begin: int, end:
         stride += 1
     at = effort = 0
     while pivots > 0:
+        if interrupted():
+            return 0
         best = arc = seen = 0
         while seen < blocks and not (best and seen * block >= effort):
             first = begin + at * block

@@ -5,6 +5,7 @@ goes in as a `spec`, a constant of the kernel. The caller keeps the tensor alive
 """
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,10 @@ from cwtorch_kernels.dispatch import strides
 from cwtorch_kernels.simd import LANES, Vector, call, repeat
 
 View = tuple[int, ...]
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _NUMPY = {getattr(torch, name): np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64")}
 _NUMPY[torch.bfloat16] = np.dtype("int16")
-_REALS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
+_REALS = {"float32": _F32, "float64": ir.DoubleType()}
 
 
 def view(tensor: Tensor | None, dims: int = 1) -> View:
@@ -62,30 +63,83 @@ def _shaped(element: Any, like: Any) -> Any:
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
+def _constant(value: float, element: Any, like: Any) -> Any:
+    kind = _shaped(element, like)
+    return kind(value if kind is element else [value] * kind.count)
+
+
+def _converts_half(context: Any) -> bool:
+    """Whether the processor converts float16. Otherwise LLVM calls a function that Numba lacks, and aborts."""
+    triple, _, features = context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or {"+avx", "+f16c"} <= set(features.split(","))
+
+
+def _from_half(context: Any, builder: Any, value: Any) -> Any:
+    """float32 from the bits of a float16."""
+    real, word = _shaped(_F32, value), _shaped(_I32, value)
+    if _converts_half(context):
+        return builder.fpext(builder.bitcast(value, _shaped(ir.HalfType(), value)), real)
+    number = partial(_constant, element=_I32, like=value)
+    value = builder.zext(value, word)
+    size, sign = builder.and_(value, number(0x7FFF)), builder.shl(builder.and_(value, number(0x8000)), number(16))
+    bias = builder.select(builder.icmp_unsigned(">=", size, number(0x7C00)), number(224 << 23), number(112 << 23))
+    normal = builder.add(builder.shl(size, number(13)), bias)
+    tiny = builder.bitcast(builder.fmul(builder.sitofp(size, real), _constant(2.0**-24, _F32, value)), word)
+    size = builder.select(builder.icmp_unsigned("<", size, number(0x400)), tiny, normal)
+    return builder.bitcast(builder.or_(size, sign), real)
+
+
+def _rounded(builder: Any, word: Any, places: int) -> Any:
+    """`word` shifted right, to the nearest integer, with ties to even."""
+    number = partial(_constant, element=_I32, like=word)
+    odd = builder.and_(builder.lshr(word, number(places)), number(1))
+    return builder.lshr(builder.add(word, builder.add(odd, number((1 << places - 1) - 1))), number(places))
+
+
+def _to_half(context: Any, builder: Any, value: Any) -> Any:
+    """The bits of the float16 nearest to a float32."""
+    short, word = _shaped(_I16, value), _shaped(_I32, value)
+    if _converts_half(context):
+        return builder.bitcast(builder.fptrunc(value, _shaped(ir.HalfType(), value)), short)
+    number = partial(_constant, element=_I32, like=value)
+    sign = builder.and_(builder.lshr(builder.bitcast(value, word), number(16)), number(0x8000))
+    size = builder.and_(builder.bitcast(value, word), number(0x7FFFFFFF))
+    # Adding a half leaves a subnormal's digits, rounded, in the lowest bits.
+    tiny = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), _constant(0.5, _F32, value)), word)
+    half = _rounded(builder, builder.sub(size, number(112 << 23)), 13)
+    for symbol, limit, special in (
+        ("<", 113 << 23, builder.sub(tiny, number(126 << 23))),
+        (">=", 143 << 23, number(0x7C00)),  # infinity
+        (">", 255 << 23, number(0x7E00)),  # NaN
+    ):
+        half = builder.select(builder.icmp_unsigned(symbol, size, number(limit)), special, half)
+    return builder.trunc(builder.or_(half, sign), short)
+
+
 def _decoded(context: Any, builder: Any, kind: Buffer, value: Any) -> Any:
     target = _shaped(context.get_value_type(kind.dtype), value)
+    if kind.stored == "float16":
+        value = _from_half(context, builder, value)
     if kind.stored == "bfloat16":
-        word = _shaped(_I32, value)
-        value = builder.shl(builder.zext(value, word), word([16] * LANES))
-        value = builder.bitcast(value, _shaped(ir.FloatType(), value))
+        value = builder.shl(builder.zext(value, _shaped(_I32, value)), _constant(16, _I32, value))
+        value = builder.bitcast(value, _shaped(_F32, value))
     if value.type == target:
         return value
     if "float" in kind.stored:
-        return builder.fpext(value, target)
+        return (builder.fptrunc if kind.stored == "float64" else builder.fpext)(value, target)
     unsigned = kind.stored.startswith("u")
     if isinstance(kind.dtype, types.Integer):
         return (builder.zext if unsigned else builder.sext)(value, target)
     return (builder.uitofp if unsigned else builder.sitofp)(value, target)
 
 
-def _encoded(builder: Any, kind: Buffer, value: Any) -> Any:
+def _encoded(context: Any, builder: Any, kind: Buffer, value: Any) -> Any:
     target = _shaped(kind.element, value)
-    if kind.stored == "bfloat16":  # round to nearest, ties to even
-        word = _shaped(_I32, value)
-        value = builder.bitcast(builder.fptrunc(value, _shaped(ir.FloatType(), value)), word)
-        odd = builder.and_(builder.lshr(value, word([16] * LANES)), word([1] * LANES))
-        value = builder.add(value, builder.add(odd, word([0x7FFF] * LANES)))
-        return builder.trunc(builder.lshr(value, word([16] * LANES)), target)
+    if kind.stored in ("float16", "bfloat16"):
+        value = builder.fptrunc(value, _shaped(_F32, value))
+        if kind.stored == "float16":
+            return _to_half(context, builder, value)
+        return builder.trunc(_rounded(builder, builder.bitcast(value, _shaped(_I32, value)), 16), target)
     if "float" in kind.stored:
         return builder.fptrunc(value, target)
     return builder.zext(value, target) if kind.stored == "uint8" else value
@@ -122,6 +176,23 @@ def buffer(context: Any, view: Any, spec: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, [builder.inttoptr(address, kind.element.as_pointer()), size])
 
     return kind(view, spec), generate
+
+
+@intrinsic
+def array_at(context: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """`numba.carray` for a kernel that allocates nothing: the array of a tuple `shape` at `address`."""
+    kind = types.Array(dtype.instance_type, len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, sizes = context.make_array(kind)(context, builder), cgutils.unpack_tuple(builder, values[1])
+        steps = [_I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+        for size in reversed(sizes[1:]):
+            steps.insert(0, builder.mul(steps[0], size))
+        data = builder.inttoptr(values[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=steps, itemsize=steps[-1], meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.UniTuple(types.int64, len(shape)), dtype), generate
 
 
 @type_callable(operator.getitem)
@@ -213,7 +284,7 @@ def store(context: Any, memory: Any, index: Any, vector: Any, lanes: Any) -> Any
     """Write the first `lanes` lanes of `vector`, or all of it if that is more."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer, value = _address(builder, values[0], values[1], LANES), _encoded(builder, memory, values[2])
+        pointer, value = _address(builder, values[0], values[1], LANES), _encoded(context, builder, memory, values[2])
         with builder.if_else(builder.icmp_signed(">=", values[3], _I64(LANES)), likely=True) as (whole, part):
             with whole:
                 builder.store(value, pointer, align=1)

@@ -1,126 +1,142 @@
-"""How Numba kernels are compiled and spread over threads.
+"""How Numba kernels are compiled and launched.
 
 `parallel=True` kills forked DataLoader workers and changes torch's thread count, so kernels are serial,
 release the GIL, and run over ranges of rows on torch's own threads. A second pool would share the cores with
 those threads, which spin for milliseconds after every torch operation.
+
+A launch returns only if every row was finished. Otherwise it raises: the kernel's error, or that of a signal's
+handler. Launches share no memory, so any number of Python threads may make them at once.
 """
 
-import ctypes
 import hashlib
 import os
-import sys
 import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 import torch
+from numba._dispatcher import compute_fingerprint
+
+from cwtorch_kernels import threads
+from cwtorch_kernels.cache import compiled, digest
 
 F = TypeVar("F", bound=Callable[..., Any])
+Kernel = Callable[..., None]
 
 THREAD_WORK = 1 << 18
 """Elementary operations below which waking a thread costs more than it saves."""
+CHUNK_WORK = 1 << 29
+"""The most that a thread does before it looks for Ctrl-C."""
 
 _PROCESS = os.getpid()
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.py_object)
+_NATIVE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+"""Options for a function that only native code calls, and that allocates no arrays."""
 
 
 def kernel(function: F, **options: Any) -> F:
     """Compile `function` on first use, without the GIL, and keep the result on disk if possible."""
-    options = {"nogil": True, "error_model": "numpy", **options}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # Numba found no folder that it may write to
-        return cast(F, numba.njit(**options)(function))
+    return cast(F, compiled(function, **{"nogil": True, "error_model": "numpy", **options}))
 
 
 def inlined(function: F) -> F:
     """A piece of a kernel. It is always inlined, so flags that its caller holds constant cost nothing."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
-    return cast(F, numba.njit(forceinline=True, **options)(function))
+    return cast(F, numba.njit(forceinline=True, error_model="numpy", **_NATIVE)(function))
 
 
-def specialised(factory: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
-    """Turn a function that builds a kernel around constants into one that gives it compiled, once.
+def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """Turn a function that builds a kernel around constants into one that gives it ready to launch, once.
 
-    Each variant gets a cache file of its own, because processes that add to a shared one can swap entries.
-    Its name also covers the sources that the kernel inlines, whose changes Numba would not notice.
+    The kernel's name covers the constants and the sources beside it, which it may inline.
     """
 
     @cache
-    def build(*constants: object) -> Callable[..., None]:
+    def build(*constants: object) -> Kernel:
         function = factory(*constants)
-        folder, shared = Path(factory.__code__.co_filename).parent, Path(__file__).parent
-        sources = [shared / "simd.py", shared / "buffers.py", folder / "reference.py", *folder.glob("cpu*.py")]
-        key = repr(constants).encode() + b"".join(source.read_bytes() for source in sorted(sources))
-        function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key).hexdigest()[:16]}"
-        return kernel(function, no_cfunc_wrapper=True, _nrt=False)
+        key = repr(constants) + digest(Path(factory.__code__.co_filename).parent, "reference.py", "cpu*.py")
+        function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+        return kernel(function, **_NATIVE)
 
     return build
 
 
-@cache
-def _parallel_for() -> Any:
-    """`torch_parallel_for`, from torch's stable C interface."""
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-    function = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name)).torch_parallel_for
-    function.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task, ctypes.py_object]
-    return function
+_work = kernel(threads.work, **_NATIVE)
+_enter: Any = kernel(threads.enter, no_cfunc_wrapper=True)
+_entries: dict[tuple[Kernel, bytes], tuple[Kernel, int, int]] = {}
 
 
-def run_ranges(function: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
-    """Call `function(start, stop, *arguments)` on disjoint ranges that cover `count` rows.
+def _address(function: Any, *kinds: Any) -> int:
+    function.compile(kinds)
+    result = function.overloads[kinds]
+    if result.signature.return_type != numba.none:
+        raise TypeError(f"the kernel {function.__name__} must return None.")
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
-    `work` estimates the elementary operations of all rows together, and decides how many threads to use.
+
+def _entry(function: Kernel, offsets: tuple[int, ...], arguments: tuple[Any, ...]) -> tuple[Kernel, int, int]:
+    """`threads.enter` for arguments of these types, and the addresses of `threads.work` and of the kernel."""
+    key = function, compute_fingerprint((offsets, arguments))
+    if key not in _entries:
+        if not numba.extending.is_jitted(function):
+            raise TypeError(f"only a compiled kernel can run on torch's threads, not {function!r}.")
+        word, blocks, given = numba.int64, numba.typeof(offsets), numba.typeof(arguments)
+        address = _address(function, word, word, *([blocks] if offsets else []), *given)
+        enter = _enter.compile((numba.types.UniTuple(word, threads.MAIN + 1), blocks, given))
+        _entries[key] = enter, _address(_work, word), address
+    return _entries[key]
+
+
+@lru_cache(256)
+def _blocks(sizes: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Where blocks of `sizes` words begin, each at the start of a cache line, and the bytes of all."""
+    *offsets, total = accumulate(((int(size) + 7) // 8 * 64 for size in sizes), initial=0)
+    return tuple(offsets), total
+
+
+class Launch:
+    """A kernel with all but its arguments worked out, to be called often.
+
+    `Launch(function, count, work, scratch)(*arguments)` calls `function(start, stop, blocks, *arguments)` on disjoint
+    ranges that cover `count` rows. Every call must pass the same Numba types as the first, which is not checked.
+
+    Args:
+        work: about how many elementary operations all rows take together. It decides how many threads are used.
+        scratch: sizes in 8-byte words. `blocks` holds the addresses of that much uninitialised memory, a thread's own.
+            With no sizes, `blocks` is not passed.
+        chunk: the most rows in a range. By default each thread gets one range; give fewer if rows differ in cost.
     """
-    threads = min(count, work // THREAD_WORK)
-    # A forked child inherits OpenMP's record of its threads, but not the threads.
-    if threads <= 1 or torch.get_num_threads() == 1 or os.getpid() != _PROCESS:
-        function(0, count, *arguments)
-        return
-    errors: list[BaseException] = []
-    _parallel_for()(0, count, count // threads, _task, (function, arguments, errors))
-    if errors:
-        raise errors[0]
+
+    def __init__(
+        self, function: Kernel, count: int, work: int, scratch: tuple[int, ...] = (), chunk: int | None = None
+    ) -> None:
+        self.function, self.count = function, count
+        self.offsets, self.bytes = _blocks(scratch)
+        self.threads = min(count, work // THREAD_WORK)
+        self.chunk = max(1, min(chunk or count, count * CHUNK_WORK // max(work, 1)))
+        self.entry: tuple[Kernel, int, int] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if not self.count:
+            return
+        if self.entry is None:
+            self.entry = _entry(self.function, self.offsets, arguments)
+        (enter, work, address), team, chunk = self.entry, 1, self.chunk
+        # A forked child inherits OpenMP's record of its threads, but not the threads.
+        if self.threads > 1 and os.getpid() == _PROCESS:
+            team = min(self.threads, torch.get_num_threads())
+            chunk = min(chunk, -(-self.count // team))
+        main = threading.main_thread().ident
+        enter((work, address, self.count, chunk, team, self.bytes, main), self.offsets, arguments)
 
 
-def run_with_scratch(
-    function: Callable[..., None], count: int, work: int, sizes: tuple[int, ...], *arguments: Any
-) -> None:
-    """`run_ranges`, where `function` first takes the addresses of its own blocks of `sizes` 8-byte words."""
-
-    if count and work < 2 * THREAD_WORK:
-        scratch = _kept_scratch(sizes, threading.get_ident())
-        function(0, count, scratch[0], *arguments)
-    elif count:
-        run_ranges(_with_scratch, count, work, function, sizes, arguments)
+def run_ranges(function: Kernel, count: int, work: int, *arguments: Any) -> None:
+    """Launch `function(start, stop, *arguments)` once."""
+    Launch(function, count, work)(*arguments)
 
 
-def _scratch(sizes: tuple[int, ...], thread: int = 0) -> tuple[tuple[int, ...], object]:
-    """The blocks' addresses, each at the start of a cache line, and the memory that must be held meanwhile."""
-    memory = np.empty(sum(sizes) + 8 * len(sizes), np.int64)
-    at, addresses = memory.ctypes.data, []
-    for size in sizes:
-        addresses.append(at + -at % 64)
-        at = addresses[-1] + 8 * size
-    return tuple(addresses), memory
-
-
-_kept_scratch = lru_cache(16)(_scratch)  # for small jobs; `thread` is there only to key this cache
-
-
-def _with_scratch(start: int, stop: int, function: Callable[..., None], sizes: tuple[int, ...], arguments: Any) -> None:
-    scratch = _scratch(sizes)
-    function(start, stop, scratch[0], *arguments)
-
-
-@_Task
-def _task(start: int, stop: int, job: Any) -> None:
-    function, arguments, errors = job
-    try:
-        function(start, stop, *arguments)
-    except BaseException as error:  # it cannot cross the C frames, so the caller raises it
-        errors.append(error)
+def run_with_scratch(function: Kernel, count: int, work: int, sizes: tuple[int, ...], *arguments: Any) -> None:
+    """Launch `function(start, stop, blocks, *arguments)` once."""
+    Launch(function, count, work, sizes)(*arguments)

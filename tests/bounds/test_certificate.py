@@ -6,6 +6,7 @@ import torch
 
 import cwtorch as cw
 from cwtorch.bounds import Constraint, Relation, SolverError, _convex, _flow, _priced, layer
+from cwtorch_kernels.jit import kernel
 from tests.bounds.oracle import MU0, MU1
 
 
@@ -74,7 +75,7 @@ def test_a_flow_that_is_not_maximal_is_caught(monkeypatch):
     def idle(start, stop, net, masses, unit, flows, stuck):
         stuck[:] = False
 
-    monkeypatch.setattr(_flow, "max_flows", idle)
+    monkeypatch.setattr(_flow, "max_flows", kernel(idle))
     with pytest.raises(SolverError, match="minimum cut"):
         cw.hall_deficiency(MU0, MU1, Relation.band(3, 1))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cwtorch as cw
-from cwtorch_kernels import jit, selfcheck
+from cwtorch_kernels import selfcheck
 from cwtorch_kernels.boxes.op import boxes_op
 from cwtorch_kernels.certify.op import certify_op
 from cwtorch_kernels.costs.op import backward_op, costs_op
@@ -154,15 +154,6 @@ def three_threads():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)
-
-
-def test_ranges_cover_every_row_once_and_errors_reach_the_caller(three_threads):
-    ranges = []
-    jit.run_ranges(lambda start, stop: ranges.append(range(start, stop)), 10, 1 << 30)
-    assert len(ranges) == 3
-    assert sorted(row for rows in ranges for row in rows) == list(range(10))
-    with pytest.raises(ZeroDivisionError):
-        jit.run_ranges(lambda start, stop: 1 / (10 - stop), 10, 1 << 30)
 
 
 def test_threads_that_split_a_pair_give_the_serial_result(three_threads):

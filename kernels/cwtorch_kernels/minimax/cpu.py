@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cwtorch_kernels.jit import run_ranges, specialised
+from cwtorch_kernels.buffers import View, array_at
+from cwtorch_kernels.jit import Launch, specialised
 from cwtorch_kernels.minimax.cpu_search import Tree, copy, grade, rank, repair
 from cwtorch_kernels.minimax.cpu_solver import Stratum, Work, quadratic, routine, solve
 from cwtorch_kernels.minimax.reference import RESOLUTION, Array, Fit, Problem, Strata
+from cwtorch_kernels.threads import interrupted
 
 
 @routine
@@ -123,21 +125,47 @@ def _grades(
                 costs[r] = _root(quadratic(forms[q, r], z, 0, stratum.size)) / problem.units[q]
 
 
+def _scratch(count: int, roles: int, faces: int, size: int) -> tuple[int, ...]:
+    """Words for the forms, then for each field of a `Work` and of a `Tree`."""
+    total = roles + faces
+    work = roles, size, total, size, total * size, 7 * total, 3 * (size + 1), size * (size + 1), size + 1
+    tree = roles, (roles + 1) * (size + 2), roles, roles, roles, 3 * size
+    return count * roles * size * size, *work, *tree
+
+
 @specialised
 def _kernel() -> Callable[..., None]:
     def fit_pairs(
-        start: int,
-        stop: int,
-        strata: Strata,
-        problem: Problem,
-        settings: tuple[int, float, int],
-        fit: Fit,
-        forms: Array,
-        work: Work,
-        tree: Tree,
+        start: int, stop: int, at: View, strata: Strata, problem: Problem, settings: tuple[int, float, int], fit: Fit
     ) -> None:
-        exceptions, threshold, budget = settings
+        (exceptions, threshold, budget), (count, roles) = settings, fit.costs.shape[1:]
+        size, total = strata.walls.shape[2], roles + strata.walls.shape[1]
+        forms = array_at(at[0], (count, roles, size, size), np.float64)
+        work = Work(
+            chosen=array_at(at[1], (roles,), np.int64),
+            point=array_at(at[2], (size,), np.float64),
+            weights=array_at(at[3], (total,), np.float64),
+            anchor=array_at(at[4], (size,), np.float64),
+            slopes=array_at(at[5], (total, size), np.float64),
+            lines=array_at(at[6], (7, total), np.float64),
+            vectors=array_at(at[7], (3, size + 1), np.float64),
+            matrix=array_at(at[8], (size, size + 1), np.float64),
+            support=array_at(at[9], (size + 1,), np.int64),
+        )
+        tree = Tree(
+            states=array_at(at[10], (roles,), np.int8),
+            cores=array_at(at[11], (roles + 1, size + 2), np.int64),
+            costs=array_at(at[12], (roles,), np.float64),
+            ranked=array_at(at[13], (roles,), np.float64),
+            flags=array_at(at[14], (4, roles), np.bool_),
+            points=array_at(at[15], (3, size), np.float64),
+        )
+        both = array_at(at[1], ((at[15] - at[1]) // 8 + 3 * size,), np.int64)
         for b in range(start, stop):
+            if interrupted():
+                return
+            for word in range(len(both)):  # so that a pair's fit does not depend on the pair before it
+                both[word] = 0
             _grades(strata, forms, problem, b, exceptions, fit, work, tree)
             if budget:
                 costs, active = fit.costs[b], problem.active[b]
@@ -155,14 +183,7 @@ def fit(strata: Strata, problem: Problem, exceptions: int, threshold: float = 0,
     outputs = new(table), new((pairs, count, size)), new((pairs, count, 2)), new(table), new(table, bool)
     result = Fit(*outputs, new(pairs), new((pairs, 3), np.int64), new((pairs, size)))
     problem = Problem(*(np.require(array, requirements=["C", "W"]) for array in problem))
-    kernel, settings, total = _kernel(), (exceptions, float(threshold), budget), roles + faces
-
-    def share(start: int, stop: int) -> None:
-        reals = map(new, (size, total, size, (total, size), (7, total), (3, size + 1), (size, size + 1)))
-        work = Work(new(roles, np.int64), *reals, new(size + 1, np.int64))  # type: ignore[call-arg]
-        cores, flags = new((roles + 1, size + 2), np.int64), new((4, roles), bool)
-        tree = Tree(new(roles, np.int8), cores, new(roles), new(roles), flags, new((3, size)))
-        kernel(start, stop, strata, problem, settings, result, np.empty((count, roles, size, size)), work, tree)
-
-    run_ranges(share, pairs, 200 * pairs * count * total * size**2)
+    work = 200 * pairs * count * (roles + faces) * size**2
+    launch = Launch(_kernel(), pairs, work, _scratch(count, roles, faces, size), chunk=1)
+    launch(strata, problem, (exceptions, float(threshold), budget), result)
     return result

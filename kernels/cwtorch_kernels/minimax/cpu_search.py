@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cwtorch_kernels.minimax.cpu_solver import Stratum, Work, quadratic, routine, solve, sparsify
 from cwtorch_kernels.minimax.reference import RESOLUTION, Array
+from cwtorch_kernels.threads import interrupted
 
 OPEN, KEPT, PEELED, DROPPED = range(4)
 """A role may still be given up, may not, is in a core of this node, or is out. The first two are solved for."""
@@ -113,6 +114,8 @@ def search(
                 copy(work.point, tree.points[0])
             if upper <= goal:
                 return 0.0, upper, disjoint, budget
+            if interrupted():
+                return 0.0, upper, disjoint, 0
             low = sparsify(stratum, count, low, work)
             if peeled and not (low > goal if goal >= 0 else math.sqrt(low) >= math.sqrt(upper) - RESOLUTION):
                 break
@@ -181,8 +184,8 @@ def _grow(stratum: Stratum, viable: Array, total: int, goal: float, work: Work, 
     while True:
         _tolerant(stratum, viable, z, 0, tree)
         missed = total - _within(viable, goal, work, tree)
-        if not missed:
-            return 0
+        if not missed or interrupted():
+            return missed
         count = _within(viable, _tolerant(stratum, viable, z, max(missed - stride, 0), tree), work, tree)
         if solve(stratum, count, goal * (1 - 1e-9), goal, work)[1] <= goal * (1 - 1e-9) - 1e-15:
             copy(work.point, z)
@@ -219,7 +222,7 @@ def _conflicts(stratum: Stratum, viable: Array, goal: float, point: Array, work:
                     unpaired[partner], pairs = False, pairs + 1
                     break
             failures += attempt == PARTNERS - 1
-        if failures > 2 + pairs // 2:
+        if failures > 2 + pairs // 2 or interrupted():
             break
     return pairs
 

@@ -1,4 +1,4 @@
-"""A small cache for tensors that depend only on an image size, a device and a dtype."""
+"""A small cache for what depends only on an image size, a device and a dtype."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -19,7 +19,8 @@ class Memo:
         self._captured: dict[int, Any] = {}
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        if not eager():
+        """The value under `key`, which is built if need be. Under None, nothing is kept."""
+        if key is None or not eager():
             return build()
         value = self._values.get(key)
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

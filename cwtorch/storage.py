@@ -3,9 +3,7 @@
 import hashlib
 import json
 import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +11,10 @@ import torch
 from torch import Tensor
 
 from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike, replacing, saved
 
-PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` to write; it replaces `path` only once it is whole and on disk."""
-    target = Path(path)
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {target}: the folder {target.parent} does not exist. Create it first.")
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield draft
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+"""From the configuration of one format version to that of the next."""
 
 
 def fingerprint(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
@@ -51,15 +35,17 @@ def save(path: PathLike, kind: str, version: int, config: Mapping[str, Any], ten
     config = json.loads(json.dumps(config))
     header = {"kind": kind, "version": version, "config": config, "sha256": fingerprint(config, tensors)}
     packed = {name: _packed(tensor.detach().cpu()) for name, tensor in tensors.items()}
-    with atomic(path) as draft:
+    with replacing(path, saved(kind)) as draft:
         draft.write_bytes(safetensors.torch.save(packed, {"cwtorch": json.dumps(header)}))
 
 
-def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Read what `save` wrote, as `(config, tensors)` on the CPU.
+def load(
+    path: PathLike, kind: str, version: int, migrations: Mapping[int, Migration] | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Read what `save` wrote, as `(config, tensors)` on the CPU. `migrations` bring older formats up to `version`.
 
     Raises:
-        InputError: the file is damaged, holds another kind of object, or has another format version.
+        InputError: the file is damaged, holds another kind of object, or has a newer format.
     """
     import safetensors
 
@@ -76,10 +62,12 @@ def load(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[
         raise InputError(f"{path} is damaged or not a cwtorch file ({error}). {remedy}") from error
     if found != kind:
         raise InputError(f"{path} holds a saved {found}. {remedy}")
-    if written != version:
+    if written != version and written not in (migrations or {}):
         raise InputError(f"{path} has format version {written}, and this is {version}. Upgrade cwtorch.")
     if checksum != fingerprint(config, tensors):
         raise InputError(f"{path} is damaged: its contents do not match their checksum. {remedy}")
+    for older in range(written, version):
+        config = (migrations or {})[older](config)
     return config, tensors
 
 

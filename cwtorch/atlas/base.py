@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -10,18 +10,12 @@ from torch import Tensor
 from cwtorch.checks import names_of
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
+from cwtorch_kernels.inputs import Witnesses
+
+__all__ = ["Atlas", "Callables", "Range", "Witnesses", "as_float"]
 
 Range = tuple[float, float]
 Callables = Mapping[str, Callable[..., Any]]
-
-
-class Witnesses(NamedTuple):
-    """Witness images (B,Q,C,H,W); or sources (B,1,C,H,W) and the warps (Q,6) that a kernel applies to them."""
-
-    images: Tensor
-    warps: Tensor | None = None
-    whole: bool = False
-    """Whether the warps are shifts by whole pixels."""
 
 
 def as_float(images: Tensor, value_range: Range) -> Tensor:
@@ -35,32 +29,39 @@ def as_float(images: Tensor, value_range: Range) -> Tensor:
 class Atlas(ABC):
     """A family of witnesses, each of which belongs to a named action. It never changes once built.
 
+    To write one, subclass this, pass the witnesses' names to `__init__`, and define `witnesses`.
+
     Attributes:
         names: the Q witnesses.
         actions: the distinct actions, in order of first appearance. An integer `action=` indexes these.
+        action_indices: the index of each of those.
         owners: for each witness, the index of its action.
     """
 
     kind: ClassVar[str]
-    """The name of the class in saved files."""
+    """The name of the class in saved files; by default, the class's own."""
     source_dims = 4
     """Sources are (B,C,H,W), or (B,Q,C,H,W) where they are the witnesses themselves."""
-    renders = False
-    """Whether `witnesses` computes images, so that batches must be chunked and the range checked beforehand."""
+    renders = True
+    """Whether `witnesses` computes images, perhaps by the user's code, so that batches must be taken in parts."""
+    fused: ClassVar[bool] = False
+    """Whether `witnesses` yields just the sources, with warps that depend only on their size. A kernel then reads them."""
     convex: ClassVar[bool] = False
     """Whether each witness has continuous parameters, which an audit fits."""
     _kinds: ClassVar[dict[str, type["Atlas"]]] = {}
 
     def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
-            Atlas._kinds[cls.kind] = cls
+        cls.kind = vars(cls).get("kind", cls.__name__)
+        Atlas._kinds[cls.kind] = cls
+        if "witnesses" in vars(cls):
+            cls.fused = vars(cls).get("fused", False)
 
     def __init__(self, names: Sequence[str], actions: Sequence[str] | None = None) -> None:
         self.names = tuple(names)
         owned = self.names if actions is None else names_of("actions", actions, len(self.names), unique=False)
         indices = {action: index for index, action in enumerate(dict.fromkeys(owned))}
         self.actions, self.owners = tuple(indices), tuple(indices[action] for action in owned)
-        self._memo = Memo()
+        self.action_indices, self._memo = indices, Memo()
 
     def __repr__(self) -> str:
         return f"<{self.kind} atlas: {len(self.names)} witnesses, {len(self.actions)} actions>"
@@ -71,7 +72,11 @@ class Atlas(ABC):
 
     @abstractmethod
     def witnesses(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Witnesses]:
-        """The witnesses of a batch, in order, in one or more groups. Costs will be computed in `dtype`."""
+        """The witnesses of a batch, in order, in one or more groups of images (B,q,C,H,W).
+
+        The sources are as the user gave them, and must not be changed. Witnesses are uint8, or numbers in `value_range`.
+        Costs will be computed in `dtype`.
+        """
 
     def render(self, source: Tensor, value_range: Range = (0, 1)) -> Tensor:
         """Every witness as an image, (B,Q,C,H,W), in floats. For pictures and tests: an audit does without."""
@@ -79,7 +84,7 @@ class Atlas(ABC):
         return torch.cat([as_float(group.images, value_range) for group in groups], 1)
 
     def known(self, height: int, width: int, device: torch.device) -> Tensor | None:
-        """The pixels (H,W) that every witness can predict; None for all."""
+        """(Q,H,2) int32: in each row, the first column that a witness can predict and one past the last. None for all."""
         return None
 
     def drifts(self, source: Tensor, value_range: Range) -> Iterator[Tensor]:
@@ -98,9 +103,9 @@ class Atlas(ABC):
         return {"kind": self.kind, "names": self.names, "actions": [self.actions[a] for a in self.owners]}, {}
 
     @classmethod
-    @abstractmethod
     def from_state(cls, config: dict[str, Any], tensors: dict[str, Tensor], transforms: Callables | None) -> Self:
         """The inverse of `state`. `transforms` are the callables that a file cannot hold."""
+        raise InputError(f"the atlas {cls.kind!r} cannot be loaded. Define its methods state and from_state.")
 
     @staticmethod
     def restore(config: dict[str, Any], tensors: dict[str, Tensor], transforms: Callables | None) -> "Atlas":

@@ -10,21 +10,11 @@ from torch import Tensor
 
 from cwtorch.atlas.base import Atlas, Range, Witnesses
 from cwtorch.atlas.domains import Array, Domain
-from cwtorch.atlas.rendering import scale_of, shares
+from cwtorch.atlas.rendering import shares
 from cwtorch.checks import described
 from cwtorch.errors import InputError
-from cwtorch_kernels.costs.reference import SLACK
 
 MAX_PARAMETERS = 128
-SATURATED = 0.98
-"""The share of the range from which a value counts as clipped. Compression makes pure white wobble below 1."""
-
-
-def saturated(images: Tensor, value_range: Range) -> Tensor:
-    """The pixels (B,H,W) at which any plane of (B,...,H,W) is clipped. A value far out of range is not."""
-    (low, span), planes = scale_of(images, value_range), images.detach().flatten(1, -3)
-    top = (planes if planes.is_floating_point() or planes.dtype == torch.uint8 else planes.float()).amax(1).float()
-    return (top >= low + SATURATED * span) & (top <= low + (1 + SLACK) * span)
 
 
 class Convex(Atlas):
@@ -51,10 +41,6 @@ class Convex(Atlas):
     @abstractmethod
     def bases(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Tensor]:
         """Each witness's basis images (B,K,C,H,W): uint8, or numbers in `value_range`."""
-
-    def clipped(self, source: Tensor, value_range: Range) -> Tensor:
-        """The pixels (B,H,W) that some witness would predict from a clipped highlight."""
-        return saturated(source, value_range)
 
     def cell_size(self, channels: int) -> int:
         planes = 3 if self.split else 1 + max(map(len, self.domains(channels)))

@@ -118,7 +118,7 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         grid=None if grid is None else list(grid),
         role_names=None if own_roles or grid else list(roles.names),
         pairs=where,
-        probe=_probe(feed, device) if auditor.atlas.renders else None,
+        probe=_probe(feed, device) if auditor.runs_user_code else None,
     )
 
 

@@ -1,124 +1,247 @@
-"""How a checked batch is evaluated: by the fused kernel, by rendering, or by convex programs.
+"""What every way of evaluating a batch shares."""
 
-`units` (Q,1), where given, divide each witness's costs.
-"""
-
-from typing import TYPE_CHECKING
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cwtorch.atlas.base import Witnesses
-from cwtorch.atlas.convex import Convex, saturated
-from cwtorch.audit import images, search
-from cwtorch.audit.batch import Batch
-from cwtorch.audit.convex import REPAIR_SOLVES, ConvexAudit
-from cwtorch.audit.costs import Comparison, is_pixel_loss
-from cwtorch.audit.scope import grown, scope_of
-from cwtorch.audit.verdict import Evidence, Verdict, decide
+from cwtorch.atlas.rendering import shares
+from cwtorch.audit import images
+from cwtorch.audit.actions import action_indices
+from cwtorch.audit.evaluate import scope as scopes
+from cwtorch.audit.evaluate.batch import PairBatch, Request, call_signature
+from cwtorch.audit.explain.explanation import Explanation, Scene, explain_table
+from cwtorch.audit.losses.base import pooled
+from cwtorch.audit.reasons import Reason
+from cwtorch.audit.settings import Settings
+from cwtorch.audit.verdict import Verdict, decide, reasons_on_host
 from cwtorch.errors import InputError
-from cwtorch_kernels.dispatch import uncompiled
+from cwtorch.memo import Memo
+from cwtorch_kernels.dispatch import Launches
+from cwtorch_kernels.inputs import Scope
+from cwtorch_kernels.select.op import Evidence
+from cwtorch_kernels.select.reference import usable_witnesses
 
-if TYPE_CHECKING:
-    from cwtorch.audit.auditor import Auditor
-
-
-def comparison_of(auditor: "Auditor", batch: Batch) -> Comparison:
-    """The batch with its scope. It holds the witnesses if the kernel can read them directly, or else the sources."""
-    (atlas, source, edited, roles, free, _), value_range, margin = batch, auditor.value_range, auditor.free_margin
-    dtype = images.working_dtype(source, edited)
-    if atlas.convex and isinstance(atlas, Convex) and atlas.ignore_saturated:
-        clipped = saturated(edited, value_range) | atlas.clipped(source.detach(), value_range)
-        free, margin = clipped if free is None else clipped | grown(free.bool(), margin), 0
-    scope = scope_of(roles, edited, dtype, free, auditor.min_support, margin, atlas)
-    if atlas.renders or atlas.convex:
-        witnesses = Witnesses(source[:, None] if source.dim() == 4 else source)
-    else:
-        witnesses = next(atlas.witnesses(source, value_range, dtype))
-    return Comparison(edited, witnesses, scope, auditor.loss, value_range)
+CHUNK_CELLS = 1 << 26
+"""A batch is audited in parts of at most this many costs, and one pair may not have more."""
+CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
+"""The same for values of the edit, where images are rendered. One larger pair still goes through."""
+REFUSED = (Reason.OUT_OF_RANGE, Reason.RANGE_TOO_WIDE, Reason.NEGATIVE_COST, Reason.UNKNOWN_ACTION)
+"""These are mistakes in a call, not findings about an edit, so they raise wherever values may be read."""
 
 
-def convex_audit(auditor: "Auditor", batch: Batch, units: Tensor | None, comparison: Comparison) -> ConvexAudit:
-    assert isinstance(batch.atlas, Convex)
-    return ConvexAudit(batch.atlas, batch.source, comparison, units, batch.allowed, auditor.exceptions)
+class Evaluator(ABC):
+    """One way of evaluating batches, built for the signature of `batch`: its shapes, strides, dtypes and device.
 
+    It keeps whatever follows from that signature, its kernels' launches included, and none of the batch.
 
-def finite_evidence(batch: Batch, units: Tensor | None, comparison: Comparison) -> Evidence:
-    if batch.atlas.renders:  # the range is checked on the source; a rendered witness may lie anywhere
-        groups = batch.atlas.witnesses(batch.source, comparison.value_range, comparison.scope.support.dtype)
-        costs, stray = comparison.against(groups), comparison.strays()
-    else:
-        costs, stray = comparison.costs()
-    return Evidence(costs if units is None else costs / units, comparison.scope.active, comparison.scope.audited, stray)
+    Attributes:
+        chunk_size: the most pairs that it takes at once. `audit` and `parts` cut a larger batch.
+        scales: (Q,), each witness's action threshold, by which its costs are divided; or None.
+        pixel_loss: the cost kernel's name for the loss, if that and the atlas's images are all there is to a cost.
+    """
 
+    def __init__(self, settings: Settings, batch: PairBatch) -> None:
+        self.settings, self.atlas, self.pixel_loss = settings, settings.atlas, settings.loss.kernel
+        self.dtype, self.device = images.working_dtype(batch.source, batch.edited), batch.edited.device
+        pairs, channels, height, width = batch.edited.shape
+        self.size = height, width
+        self.chunk_size = _pairs_that_fit(len(self.atlas.names), len(batch.roles), self.atlas.cell_size(channels))
+        if self.renders:
+            values = CHUNK_VALUES["cpu" if self.device.type == "cpu" else "cuda"]
+            self.chunk_size = min(self.chunk_size, max(values // (channels * height * width), 1))
+        self.scales = self._action_scales()
+        self._miniature = images.miniature_limits(settings.value_range) if batch.source.is_floating_point() else ()
+        self._in_parts, self._memo = pairs > self.chunk_size, Memo()
+        kept = call_signature(batch.source, batch.edited, batch.free, None) is not None
+        self._launches: dict[Hashable, Launches] | None = {} if kept else None
+        own_roles = batch.roles is settings.roles and not self._in_parts
+        self._unmasked = (
+            scopes.unmasked(settings, batch.roles, self.size, self.device, self.dtype) if own_roles else None
+        )
 
-@uncompiled
-def _convex_evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence:
-    audit = convex_audit(auditor, batch, units, comparison_of(auditor, batch))
-    return audit.evidence(audit.programs.fit())
+    @property
+    def renders(self) -> bool:
+        """Whether it holds whole images beside the inputs."""
+        return False
 
+    @abstractmethod
+    def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
+        """Every cost, differentiable and in the threshold's units, and what else a verdict needs."""
 
-@uncompiled
-def _convex_verdict(
-    auditor: "Auditor", batch: Batch, threshold: float, units: Tensor | None, diagnostics: bool, lenient: bool
-) -> tuple[Verdict, Tensor]:
-    audit = convex_audit(auditor, batch, units, comparison_of(auditor, batch))
-    if lenient:
-        audit.stray = torch.zeros_like(audit.stray)
-    fit = audit.programs.fit(threshold, REPAIR_SOLVES if diagnostics else 0)
-    return audit.verdict(fit, threshold, diagnostics), audit.stray
+    def verdict(self, batch: PairBatch, request: Request) -> Verdict:
+        """The verdict on at most `chunk_size` pairs. It raises for no value."""
+        return self._decide(self.evidence(batch, check_range=request.check_range), batch, request)
 
-
-def evidence(auditor: "Auditor", batch: Batch, units: Tensor | None) -> Evidence:
-    """Every cost of a batch."""
-    if batch.atlas.convex:
-        return _convex_evidence(auditor, batch, units)
-    return finite_evidence(batch, units, comparison_of(auditor, batch))
-
-
-def judge(
-    auditor: "Auditor",
-    batch: Batch,
-    threshold: float,
-    units: Tensor | None,
-    diagnostics: bool,
-    sync: bool,
-    lenient: bool = False,
-) -> Verdict:
-    """With `lenient`, a pair that is far out of range is graded like any other, as a training loss needs."""
-    verdicts, strays, exceptions, pixels = [], [], auditor.exceptions, is_pixel_loss(auditor.loss)
-    for part in batch.parts(renders=not pixels):
-        if part.atlas.convex:  # its programs are solved on the host, which a compiler cannot follow
-            verdict, stray = _convex_verdict(auditor, part, threshold, units, diagnostics, lenient)
+    def audit(self, batch: PairBatch, request: Request, *, sync: bool) -> Verdict:
+        """The verdict on any batch. With `sync`, values are read on the host, if they can be, and mistakes raise."""
+        if self._in_parts:
+            tally, verdicts = request.tally, []
+            for rows, evaluator, part in self.parts(batch):
+                if tally is not None and tally.counted is not None:
+                    request = request._replace(tally=tally._replace(counted=tally.counted[rows]))
+                verdicts.append(evaluator.verdict(part, request))
+            verdict = type(verdicts[0]).cat(verdicts)
         else:
-            comparison, allowed = comparison_of(auditor, part), part.allowed
-            if pixels and search.pays(comparison, exceptions):
-                found = search.search(comparison, units, allowed, threshold, exceptions, diagnostics)
-            else:
-                found = finite_evidence(part, units, comparison)
-            assert found.stray is not None
-            stray = found.stray
-            verdict = decide(
-                found._replace(stray=None) if lenient else found, allowed, threshold, exceptions, diagnostics
+            verdict = self.verdict(batch, request)
+        if sync and images.may_sync(sync, batch.edited):
+            self._refuse_mistakes(batch, verdict)
+        return verdict
+
+    def parts(self, batch: PairBatch) -> Iterator[tuple[slice, "Evaluator", PairBatch]]:
+        """The batch in parts of at most `chunk_size` pairs, each after its rows and its evaluator."""
+        if not self._in_parts:
+            yield slice(None), self, batch
+            return
+        for rows, part in batch.split(self.chunk_size):
+            key = call_signature(part.source, part.edited, part.free, part.roles)
+            yield rows, self._memo.get(key, lambda part=part: type(self)(self.settings, part)), part  # type: ignore[misc]
+
+    def costs(self, batch: PairBatch, *, sync: bool) -> Tensor:
+        """The whole table (B,Q,M). A pair that `audit` would refuse raises, or without `sync` gets NaN."""
+        evidence = self.evidence(batch)
+        with torch.no_grad():
+            verdict = self._decide(evidence, batch, Request())
+        if images.may_sync(sync, batch.edited):
+            self._refuse_mistakes(batch, verdict)
+            return evidence.costs
+        refused = torch.stack([verdict.reason == int(reason) for reason in REFUSED]).any(0)
+        return torch.where(refused[:, None, None], torch.nan, evidence.costs)
+
+    def explain(self, batch: PairBatch, threshold: float) -> Explanation:
+        """Why the one pair of `batch` is accepted or rejected."""
+        evidence, exceptions = self.evidence(batch), self.settings.exceptions
+        verdict = self._decide(evidence, batch, Request(threshold, diagnostics=True))
+        self._refuse_mistakes(batch, verdict)
+        scope = self.scope(batch)
+        usable = self.usable(scope)[0]
+        costs = torch.where(usable[:, None] | ~usable.any(), evidence.costs[0], torch.inf).cpu()
+        why = explain_table(costs, verdict, exceptions, **self._details(batch))
+        return replace(why, scene=self._scene(batch, why.witness, batch.source[0], scope))
+
+    def slack(self, batch: PairBatch) -> Tensor:
+        """(B,): each pixel loss is a norm, so a cost moves by at most the cost of the pixels' own drift."""
+        scope, loss = self.scope(batch), self.settings.loss
+        most = scope.support.new_zeros(len(batch.edited))
+        for witness, drift in enumerate(self.atlas.drifts(batch.source, self.settings.value_range)):
+            if loss.kernel is None:
+                raise InputError(f"loss was {loss.name!r}, which has no Lipschitz bound. Use 'rmse', 'mae' or 'max'.")
+            most = most.maximum(pooled(drift[:, None], scopes.of_witness(scope, witness), loss.kernel).amax((1, 2)))
+        return most if self.scales is None else most / self.scales.min()
+
+    def unmasked(self, batch: PairBatch) -> scopes.Unmasked:
+        if self._unmasked is not None and batch.roles is self.settings.roles:
+            return self._unmasked
+        return scopes.unmasked(self.settings, batch.roles, self.size, self.device, self.dtype)
+
+    def scope(self, batch: PairBatch) -> Scope:
+        """The pixels that the roles, the mask and the atlas leave to audit."""
+        base, settings = self.unmasked(batch), self.settings
+        if batch.free is None:
+            return base.scope
+        launches = self.launches("scope")
+        return scopes.masked(
+            base, batch.free, margin=settings.free_margin, min_support=settings.min_support, launches=launches
+        )
+
+    def usable(self, scope: Scope) -> Tensor:
+        """(R,Q) flags on the witnesses that are judged on enough roles and pixels to explain anything."""
+        table = scope.support.new_empty(()).expand(1, len(self.atlas.names), 1)
+        return usable_witnesses(table, scope.support, scope.pixels, scope.least_pixels, self.settings.exceptions)
+
+    def allowed(self, batch: PairBatch) -> Tensor | None:
+        """(R,Q) flags on the witnesses of each pair's requested action."""
+        action = batch.action
+        if isinstance(action, int):
+            return self._memo.get(action, lambda: self.atlas.owner_indices(self.device)[None] == action)
+        return None if action is None else action[:, None] == self.atlas.owner_indices(self.device)
+
+    def launches(self, key: Hashable) -> Launches | None:
+        """Where ops keep their launches for the calls that `key` stands for."""
+        if self._launches is None:
+            return None
+        return self._launches.get(key) or self._launches.setdefault(key, {})
+
+    def _evidence(
+        self, costs: Tensor, scope: Scope, batch: PairBatch, check_range: bool, reasons: Tensor | None = None
+    ) -> Evidence:
+        support = None if scope.pixels is None else scope.support
+        source = batch.source if check_range and self._miniature else None
+        area = self.size[0] * self.size[1]
+        return Evidence(costs, support, scope.pixels, scope.least_pixels, area, reasons, source, self._miniature)
+
+    def _decide(self, evidence: Evidence, batch: PairBatch, request: Request) -> Verdict:
+        return decide(
+            evidence,
+            allowed=self.allowed(batch),
+            threshold=request.threshold,
+            exceptions=self.settings.exceptions,
+            diagnostics=request.diagnostics,
+            tally=request.tally,
+        )
+
+    def _action_scales(self) -> Tensor | None:
+        thresholds, atlas = self.settings.action_thresholds, self.atlas
+        if thresholds is None:
+            return None
+        if set(thresholds) != set(atlas.actions):
+            raise InputError(
+                f"the auditor was calibrated for the actions {list(thresholds)}, but now has {list(atlas.actions)}. "
+                "Pass the same witnesses, or calibrate again."
             )
-        verdicts.append(verdict)
-        strays.append(stray)
-    if images.may_sync(sync, batch.edited):
-        refuse_strays(auditor, batch, strays[0] if len(strays) == 1 else torch.cat(strays))
-    return verdicts[0] if len(verdicts) == 1 else type(verdicts[0]).cat(verdicts)
+        values = [thresholds[atlas.actions[owner]] for owner in atlas.owners]
+        return torch.tensor(values, dtype=self.dtype, device=self.device)
+
+    def _refuse_mistakes(self, batch: PairBatch, verdict: Verdict) -> None:
+        codes, value_range = reasons_on_host(verdict), self.settings.value_range
+        if codes.count(0) == len(codes):
+            return
+        if Reason.UNKNOWN_ACTION in codes:
+            action_indices(batch.action, self.atlas.actions, len(codes), self.device)
+        if (pair := codes.find(Reason.OUT_OF_RANGE)) >= 0:
+            raise images.range_error(pair, {batch.source_name: batch.source, "edited": batch.edited}, value_range)
+        if (pair := codes.find(Reason.RANGE_TOO_WIDE)) >= 0:
+            raise images.wide_range_error(pair, batch.source_name, batch.source, value_range)
+        if (pair := codes.find(Reason.NEGATIVE_COST)) >= 0:
+            name = self.settings.loss.name
+            raise InputError(f"the loss {name!r} gave a negative error in pair {pair}. Make it return 0 or more.")
+
+    def _details(self, batch: PairBatch) -> dict[str, Any]:
+        """What an explanation of the batch's one pair says of names, the action, and witnesses that were not tried."""
+        allowed, atlas = self.allowed(batch), self.atlas
+        if self.settings.loss.kernel is not None:
+            slack = float(self.slack(batch))
+        else:  # such a loss gives no bound between the points of a net
+            slack = 0.0 if next(atlas.drifts(batch.source, self.settings.value_range), None) is None else math.inf
+        return {
+            "candidates": list(range(len(atlas.names))) if allowed is None else allowed[0].nonzero()[:, 0].tolist(),
+            "slack": slack,
+            "action": None if batch.action is None else atlas.actions[int(batch.action)],
+            "_role_names": batch.roles.names,
+            "_witness_names": atlas.names,
+        }
+
+    def _scene(self, batch: PairBatch, witness: int, shown: Tensor, scope: Scope) -> Scene:
+        """`shown` is the source (C,H,W); or the witnesses (Q,C,H,W), where they come in its place."""
+        title, keep = "Source", scopes.of_witness(scope, witness).keep
+        if shown.dim() == 4:
+            shown, title = shown[witness], f"Best witness: {self.atlas.names[witness]}"
+        shown, edit = (
+            shares(image, self.settings.value_range, torch.float32).to("cpu", copy=True)
+            for image in (shown, batch.edited[0])
+        )
+        return Scene(shown, title, edit, batch.roles, None if keep is None else keep[0].cpu())
 
 
-def refuse_strays(auditor: "Auditor", batch: Batch, stray: Tensor) -> None:
-    if bool(stray if stray.shape[0] == 1 else stray.any()):  # a reduction costs a tenth of one small pair's audit
-        name = "source" if batch.source.dim() == 4 else "witnesses"
-        raise images.range_error(stray, {name: batch.source, "edited": batch.edited}, auditor.value_range)
-
-
-def slack(batch: Batch, units: Tensor | None, comparison: Comparison) -> Tensor:
-    """(B,): each pixel loss is a norm, so a cost moves by at most the cost of the pixels' own drift."""
-    most = comparison.scope.support.new_zeros(len(batch.edited))
-    for drift in batch.atlas.drifts(batch.source, comparison.value_range):
-        if not is_pixel_loss(comparison.loss):
-            raise InputError(f"loss was {comparison.loss!r}, which has no Lipschitz bound. Use 'rmse', 'mae' or 'max'.")
-        most = most.maximum(comparison.pooled(drift[:, None], str(comparison.loss)).amax((1, 2)))
-    return most if units is None else most / units.min()
+def _pairs_that_fit(witnesses: int, roles: int, cell_size: int) -> int:
+    cells, most = witnesses * roles, min(CHUNK_CELLS, 8 * CHUNK_CELLS // cell_size)
+    if cells > most:
+        raise InputError(
+            f"{witnesses:,} witnesses and {roles:,} roles make {cells:,} costs for each pair, and the limit for this "
+            f"atlas is {most:,}. Use fewer witnesses or roles."
+        )
+    return max(CHUNK_CELLS // (cells * cell_size), 1)

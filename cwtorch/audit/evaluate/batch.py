@@ -1,52 +1,89 @@
-"""The checked arguments of one audit, and how they are cut into parts."""
+"""The checked arguments of one audit."""
 
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from cwtorch.atlas.base import Atlas
-from cwtorch.audit.roles import Roles
+from cwtorch.atlas.base import Range
+from cwtorch.audit import images
+from cwtorch.audit.roles import Roles, checked_roles
+from cwtorch.checks import described
+from cwtorch.errors import InputError
+from cwtorch_kernels.dispatch import eager, is_plain, signature
+from cwtorch_kernels.select.op import Tally
 
-CHUNK_CELLS = 1 << 26
-"""A batch is audited in parts of at most this many costs."""
-CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
-"""The same for values of the edit, where images are rendered."""
 
-
-class Batch(NamedTuple):
-    """The checked arguments of one call."""
-
-    atlas: Atlas
+class PairBatch(NamedTuple):
     source: Tensor
     edited: Tensor
     roles: Roles
-    free: Tensor | None
+    free: Tensor | None = None
     """(B,H,W)."""
-    action: Tensor | None
-    """(B,) indices into `atlas.actions`."""
+    action: int | Tensor | None = None
+    """An index into `atlas.actions`: one for all pairs, or (B,)."""
 
     @property
-    def allowed(self) -> Tensor | None:
-        """(B,Q) flags on the witnesses of each pair's requested action."""
-        return None if self.action is None else self.action[:, None] == self.atlas.owner_indices(self.action.device)
+    def source_name(self) -> str:
+        return "source" if self.source.dim() == 4 else "witnesses"
 
-    def take(self, rows: slice | Tensor) -> "Batch":
+    def take(self, rows: slice | Tensor) -> "PairBatch":
         """Some pairs of the batch."""
-        free, action = (None if each is None else each[rows] for each in (self.free, self.action))
-        return Batch(self.atlas, self.source[rows], self.edited[rows], self.roles[rows], free, action)
+        free = None if self.free is None else self.free[rows]
+        action = self.action[rows] if isinstance(self.action, Tensor) else self.action
+        return PairBatch(self.source[rows], self.edited[rows], self.roles[rows], free, action)
 
-    def parts(self, renders: bool = False) -> Iterator["Batch"]:
-        """The batch in pieces small enough that memory does not grow with its size. A loss, too, may render."""
-        atlas, (pairs, channels, _, _) = self.atlas, self.edited.shape
-        size = CHUNK_CELLS // (len(atlas.names) * len(self.roles) * atlas.cell_size(channels))
-        if renders or atlas.renders or (atlas.convex and not self.edited.is_cpu):
-            size = min(size, CHUNK_VALUES["cpu" if self.edited.is_cpu else "cuda"] // math.prod(self.edited.shape[1:]))
-        size = max(size, 1)
-        if pairs <= size:
-            yield self
-            return
+    def split(self, size: int) -> Iterator[tuple[slice, "PairBatch"]]:
+        """The batch in parts of `size` pairs, each after its rows."""
         # One split has one backward pass, where each slice would allocate a gradient for the whole batch.
         for index, (source, edited) in enumerate(zip(self.source.split(size), self.edited.split(size), strict=True)):
-            yield self.take(slice(index * size, (index + 1) * size))._replace(source=source, edited=edited)
+            rows = slice(index * size, (index + 1) * size)
+            yield rows, self.take(rows)._replace(source=source, edited=edited)
+
+
+class Request(NamedTuple):
+    """What is asked of one audit."""
+
+    threshold: float = 0.0
+    diagnostics: bool = False
+    check_range: bool = True
+    """If not, a pair that is far out of range is graded like any other, as a training loss needs."""
+    tally: Tally | None = None
+    """A metric's running sums, to which the pairs are added."""
+
+
+def call_signature(source: Any, edited: Any, free: Any, roles: Any) -> Hashable:
+    """What decides whether arguments are sound, and how they are evaluated. None where that cannot be kept."""
+    if not (eager() and is_plain(source) and is_plain(edited) and (free is None or is_plain(free))):
+        return None
+    own_roles = roles.signature() if isinstance(roles, Roles) else None
+    if roles is not None and own_roles is None:
+        return None
+    return signature(source), signature(edited), signature(free), own_roles
+
+
+def check_arguments(source: Any, edited: Any, free: Any, roles: Any, *, dims: int, value_range: Range) -> None:
+    """Raise unless these belong together. Sources have `dims` axes."""
+    images.check_pairs("source" if dims == 4 else "witnesses", source, dims, edited, value_range)
+    pairs, _, height, width = edited.shape
+    checked_roles(roles).check(pairs, height, width)
+    if free is None:
+        return
+    shapes = (pairs, height, width), (pairs, 1, height, width)
+    if not isinstance(free, Tensor) or free.shape not in shapes or free.is_complex() or free.layout != torch.strided:
+        raise InputError(f"free was {described(free)}. Pass a mask of shape {shapes[0]} or {shapes[1]}.")
+    images.check_device("free", free, edited)
+
+
+def one_item(name: str, value: Any, dims: int) -> Tensor:
+    """One item with `dims` axes, or a batch of one, as a batch of one."""
+    if not isinstance(value, Tensor) or value.dim() not in (dims, dims + 1) or value.shape[:-dims] not in ((), (1,)):
+        shape = "(C,H,W)" if dims == 3 else "(Q,C,H,W)"
+        raise InputError(f"{name} was {described(value)}. Explain one pair at a time: pass {shape}, as in {name}[i].")
+    return value.detach() if value.dim() > dims else value.detach()[None]
+
+
+def as_plane(free: Tensor | None) -> Tensor | None:
+    """A checked mask as (B,H,W)."""
+    return free[:, 0] if free is not None and free.dim() == 4 else free

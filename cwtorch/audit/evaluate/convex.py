@@ -1,7 +1,6 @@
 """Audits under a convex atlas: pixels become Gram matrices on their device, and the host solves the programs."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,177 +8,211 @@ import torch
 from torch import Tensor
 
 from cwtorch.atlas.convex import Convex
-from cwtorch.atlas.domains import Array
 from cwtorch.atlas.rendering import scale_of
-from cwtorch.audit.costs import Comparison
-from cwtorch.audit.verdict import Evidence, Verdict, decide
-from cwtorch.errors import InputError
-from cwtorch_kernels.gram.op import gram_op
-from cwtorch_kernels.minimax.reference import Fit, Problem, Strata
+from cwtorch.audit.evaluate import highlights
+from cwtorch.audit.evaluate import scope as scopes
+from cwtorch.audit.evaluate.batch import PairBatch, Request
+from cwtorch.audit.evaluate.rendered import RenderedEvaluator
+from cwtorch.audit.explain.convex_nerve import explain_convex
+from cwtorch.audit.explain.explanation import Explanation
+from cwtorch.audit.losses import WitnessGroup
+from cwtorch.audit.programs import Programs, check_search, strata_of
+from cwtorch.audit.reasons import Reason
+from cwtorch.audit.settings import Settings
+from cwtorch.audit.verdict import ConvexVerdict, Verdict
+from cwtorch_kernels.dispatch import recorded, uncompiled
+from cwtorch_kernels.gram.op import role_grams
+from cwtorch_kernels.inputs import Scope
+from cwtorch_kernels.minimax.reference import Fit, Problem
+from cwtorch_kernels.select.op import Evidence
 
 TOLERANCE = 1e-6
 """A pair is valid only if the bounds on its grade are this close, as a share of the value range."""
-MAX_BRANCHES = 100_000
-"""The most sets of exceptions that one search may have to try."""
-REPAIR_SOLVES = 64
-"""Solves that a verdict may spend on proving a witness's repair number."""
+REPAIR_SOLVES, EXPLAINED_REPAIR_SOLVES = 64, 4096
+"""Solves that a verdict, and an explanation, may spend on proving a witness's repair number."""
 
 
-@dataclass(frozen=True, eq=False)
-class ConvexVerdict(Verdict):
-    """A `Verdict` whose witnesses have parameters. With an `action`, the added fields speak of `requested`.
+class _Reduced(NamedTuple):
+    """A batch, once its pixels are no longer needed."""
 
-    The certificate has at most Σ(dₐ+1) roles if there are no exceptions (Theorem 5). `repair` is a number of roles
-    that some parameters achieve.
-
-    Attributes:
-        parameters: (B,D) float64: those of the best witness, padded with 0. NaN for an invalid pair.
-        lower, upper: float64 bounds on the grade. `parameters` attain the upper one; the certificate proves the lower.
-        repair_lower: no fewer roles will do. Where it equals `repair`, that is exact. None without diagnostics.
-    """
-
-    parameters: Tensor
-    lower: Tensor
-    upper: Tensor
-    repair_lower: Tensor | None
+    programs: Programs
+    scopes: list[Scope]
+    """Each witness's own."""
+    joined: Scope
+    """With the weights of them all."""
+    usable: Any
+    """(B,Q) flags, on the host."""
+    reasons: Tensor
 
 
-def _strata(atlas: Convex, channels: int) -> tuple[Strata, Array]:
-    """The atlas as the solver takes it, and the map (Q,D,N) from its points to parameters."""
-    domains = atlas.domains(channels)
-    charts, placements = [each.chart for each in domains], [atlas.placement(len(each), channels) for each in domains]
-    sizes = np.array([chart.walls.shape[::-1] for chart in charts])
-    count, (size, faces), (groups, planes, _) = len(charts), sizes.max(0), np.max([p.shape for p in placements], 0)
-    lifts, embeddings = np.zeros((count, groups, planes + 1, size)), np.zeros((count, max(map(len, domains)), size))
-    walls, reach = np.zeros((count, faces, size)), np.zeros((count, 2, size))
-    for q, (chart, placement, (n, k)) in enumerate(zip(charts, placements, sizes, strict=True)):
-        lifts[q, :, : placement.shape[1], :n] = placement @ chart.embedding
-        lifts[q, :, placement.shape[1], 0] = -1  # the edit is the last plane
-        embeddings[q, : len(chart.embedding), :n], walls[q, :k, :n], reach[q, :, :n] = chart
-    return Strata(lifts, walls, reach, sizes), embeddings
+class ConvexEvaluator(RenderedEvaluator):
+    """A compiler cannot follow the host's solver, so each method that uses it breaks the graph."""
 
+    atlas: Convex
 
-def _check_search(strata: Strata, roles: int, exceptions: int) -> None:
-    size = int(strata.sizes[:, 0].max())
-    fewest = min(exceptions, roles - exceptions)
-    if exceptions * math.log(size) > math.log(MAX_BRANCHES) and (
-        fewest > 20 or math.comb(roles, fewest) > MAX_BRANCHES
-    ):
-        raise InputError(
-            f"exceptions was {exceptions}, and with {size - 1} parameters and {roles} roles an exact search may try "
-            f"more than {MAX_BRANCHES:,} sets. Pass at most {int(math.log(MAX_BRANCHES, size))}, or use fewer roles."
+    def __init__(self, settings: Settings, batch: PairBatch) -> None:
+        super().__init__(settings, batch)
+        self.pixel_loss = None
+
+    @property
+    def renders(self) -> bool:
+        return self.atlas.renders or self.atlas.ignore_saturated or self.device.type != "cpu"
+
+    @uncompiled
+    def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
+        """The costs at each witness's best parameters. Their gradients hold those parameters fixed."""
+        reduced = self._reduce(batch, check_range)
+        return self._evidence_at(reduced.programs.fit(), reduced, batch, check_range)
+
+    @uncompiled
+    def verdict(self, batch: PairBatch, request: Request) -> Verdict:
+        reduced = self._reduce(batch, request.check_range)
+        fit = reduced.programs.fit(request.threshold, REPAIR_SOLVES if request.diagnostics else 0)
+        verdict = self._verdict_at(fit, reduced, batch, request._replace(tally=None))
+        if request.tally is not None:
+            verdict.add_to(request.tally)
+        return verdict
+
+    def explain(self, batch: PairBatch, threshold: float) -> Explanation:
+        reduced, channels = self._reduce(batch, check_range=True), batch.edited.shape[1]
+        fit = reduced.programs.fit(threshold, EXPLAINED_REPAIR_SOLVES)
+        verdict = self._verdict_at(fit, reduced, batch, Request(threshold, diagnostics=True))
+        self._refuse_mistakes(batch, verdict)
+        why = explain_convex(
+            reduced.programs, fit, verdict, atlas=self.atlas, channels=channels, **self._details(batch)
         )
+        shown = batch.source[0]
+        if shown.dim() == 4:
+            shown = self.atlas.render(batch.source, self.settings.value_range, verdict.parameters.nan_to_num())[0]
+        return replace(why, scene=self._scene(batch, why.witness, shown, reduced.scopes[why.witness]))
 
+    @torch.no_grad()
+    def _reduce(self, batch: PairBatch, check_range: bool) -> _Reduced:
+        scope, value_range = self.scope(batch), self.settings.value_range
+        reasons = batch.edited.new_zeros(len(batch.edited), dtype=torch.uint8)
+        reasons = self._range_reasons(batch, scope) if check_range else reasons
+        own = [scopes.of_witness(scope, witness) for witness in range(len(self.atlas.names))]
+        if not self.atlas.ignore_saturated:
+            return self._programs(batch, own, scope, reasons)
 
-class Programs(NamedTuple):
-    """The convex programs of a batch, on the host."""
+        # Fit without any highlight, then put back those that the fitted witness does not explain.
+        in_edit = highlights.saturated(batch.edited, value_range)
+        in_bases = [
+            highlights.saturated(each, value_range) for each in self.atlas.bases(batch.source, value_range, self.dtype)
+        ]
+        clipped = [in_edit | in_basis for in_basis in in_bases]
+        reduced = self._programs(batch, *self._without(clipped, own, batch), reasons)
+        had_enough = self.usable(scope).any(1)
+        hidden = had_enough & (reasons == 0) & ~self._on_device(reduced.usable.any(1))
+        reasons = torch.where(hidden, int(Reason.SATURATED), reasons)
+        if not any(each.any() for each in clipped):
+            return reduced._replace(reasons=reasons)
+        parameters = self._on_device(reduced.programs.parameters(reduced.programs.fit().points))
+        fitted = self.atlas.witnesses(batch.source, value_range, self.dtype, parameters)
+        excused = [
+            pixels & ~highlights.unexplained(batch.edited, witness.images[:, 0], in_basis, value_range)
+            for pixels, witness, in_basis in zip(clipped, fitted, in_bases, strict=True)
+        ]
+        if all(map(torch.equal, clipped, excused)):
+            return reduced._replace(reasons=reasons)
+        return self._programs(batch, *self._without(excused, own, batch), reasons)
 
-    strata: Strata
-    embeddings: Array
-    problem: Problem
-    exceptions: int
+    def _without(self, pixels: list[Tensor], own: list[Scope], batch: PairBatch) -> tuple[list[Scope], Scope]:
+        """Each witness's scope less its `pixels` (B,H,W), and one with the weights of them all."""
+        full, min_support = self.unmasked(batch).full, self.settings.min_support
+        own = [
+            scopes.masked(scopes.Unmasked(scope, full), free, margin=0, min_support=min_support)
+            for scope, free in zip(own, pixels, strict=True)
+        ]
+        support, counts = (torch.cat([getattr(scope, name) for scope in own], 1) for name in ("support", "pixels"))
+        return own, own[0]._replace(support=support, pixels=counts)
 
-    def fit(self, threshold: float = 0, budget: int = 0) -> Fit:
-        from cwtorch_kernels.minimax.cpu import fit
-
-        return fit(self.strata, self.problem, self.exceptions, threshold, budget)
-
-    def parameters(self, points: Array) -> Array:
-        """From points (B,Q,N) to parameters (B,Q,D)."""
-        return np.asarray((self.embeddings * points[:, :, None]).sum(3))
-
-
-class ConvexAudit:
-    """One part of a batch. `comparison` holds the sources in place of witnesses, and `units` (Q,1) divide the costs."""
-
-    def __init__(
-        self,
-        atlas: Convex,
-        source: Tensor,
-        comparison: Comparison,
-        units: Tensor | None,
-        allowed: Tensor | None,
-        exceptions: int,
-    ) -> None:
-        self.atlas, self.source, self.comparison, self.units, self.allowed = atlas, source, comparison, units, allowed
-        edited, _, scope, _, value_range = comparison
-        pairs, channels, count, roles = len(edited), edited.shape[1], len(atlas.names), scope.support.shape[1]
-        strata, embeddings = atlas._memo.get(("strata", channels), lambda: _strata(atlas, channels))
-        _check_search(strata, roles, exceptions)
+    def _programs(self, batch: PairBatch, own: list[Scope], joined: Scope, reasons: Tensor) -> _Reduced:
+        edited, atlas, value_range = batch.edited, self.atlas, self.settings.value_range
+        pairs, channels, count, roles = len(edited), edited.shape[1], len(own), len(batch.roles)
+        strata, embeddings = atlas._memo.get(("strata", channels), lambda: strata_of(atlas, channels))
+        check_search(strata, roles, self.settings.exceptions)
         _, groups, planes, _ = strata.lifts.shape
         grams = np.zeros((pairs, count, roles, groups, planes, planes))
-        with torch.no_grad():
-            self.stray = comparison.strays()
-            for q, basis in enumerate(atlas.bases(source, value_range, scope.support.dtype)):
-                levels = [*scale_of(edited, value_range), *scale_of(basis, value_range)]
-                gram = gram_op(edited, basis, scope.layout.members, scope.layout.boxes, scope.keep, atlas.split, levels)
-                if count == 1:
-                    grams = gram.cpu().numpy()[:, None]
-                else:
-                    grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram.cpu().numpy()
+        for q, (scope, basis) in enumerate(zip(own, atlas.bases(batch.source, value_range, self.dtype), strict=True)):
+            levels = *scale_of(edited, value_range), *scale_of(basis, value_range)
+            gram = role_grams(edited, basis, scope.layout, keep=scope.keep, split=atlas.split, levels=levels)
+            if count == 1:
+                grams = gram.cpu().numpy()[:, None]
+            else:
+                grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram.cpu().numpy()
 
-        def host(tensor: Tensor | None, columns: int) -> np.ndarray:
-            return np.ones((pairs, columns), bool) if tensor is None else tensor.cpu().expand(pairs, -1).numpy()
-
-        divisors = channels * host(scope.support.double(), roles)
-        scales = np.ones(count) if units is None else units[:, 0].double().cpu().numpy()
-        problem = Problem(grams, divisors, host(scope.active, roles), host(allowed, count), scales)
-        self.programs = Programs(strata, embeddings, problem, exceptions)
+        support = joined.support.double().cpu().expand(pairs, -1, -1).numpy()
+        active, divisors = (support > 0).any(1), channels * np.where(support > 0, support, 1)
+        if support.shape[1] > 1:  # the solver takes one divisor for each role
+            grams *= (divisors[:, :1] / divisors)[..., None, None, None]
+        usable = self.usable(joined).cpu().expand(pairs, -1).numpy()
+        grams[~usable & usable.any(1, keepdims=True)] = np.nan
+        allowed = self.allowed(batch)
+        problem = Problem(
+            grams=grams,
+            divisors=divisors[:, 0],
+            active=active,
+            allowed=np.ones((pairs, count), bool) if allowed is None else allowed.cpu().expand(pairs, -1).numpy(),
+            units=np.ones(count) if self.scales is None else self.scales.double().cpu().numpy(),
+        )
+        return _Reduced(Programs(strata, embeddings, problem, self.settings.exceptions), own, joined, usable, reasons)
 
     def _on_device(self, array: Any, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.from_numpy(array).to(self.source.device, dtype)
+        return torch.from_numpy(array).to(self.device, dtype)
 
-    def evidence(self, fit: Fit) -> Evidence:
-        """The costs at each witness's best parameters. Their gradients hold those parameters fixed."""
-        comparison, scope = self.comparison, self.comparison.scope
-        costs = self._on_device(fit.costs, scope.support.dtype)
-        if torch.is_grad_enabled() and (comparison.edited.requires_grad or self.source.requires_grad):
-            parameters = self._on_device(self.programs.parameters(fit.points))
-            groups = self.atlas.witnesses(self.source, comparison.value_range, costs.dtype, parameters)
-            rendered = comparison.against(groups)
-            rendered = rendered if self.units is None else rendered / self.units
+    def _evidence_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch, check_range: bool) -> Evidence:
+        costs, value_range = self._on_device(fit.costs, self.dtype), self.settings.value_range
+        if recorded(batch.edited, batch.source):
+            parameters = self._on_device(reduced.programs.parameters(fit.points))
+            witnesses = self.atlas.witnesses(batch.source, value_range, self.dtype, parameters)
+            groups = (WitnessGroup(each.images, scope) for each, scope in zip(witnesses, reduced.scopes, strict=True))
+            rendered = self._scaled(self.settings.loss.costs(batch.edited, groups, value_range))
             costs = torch.where(rendered.isfinite() & (costs > 0), costs + (rendered - rendered.detach()), costs)
-        return Evidence(costs, scope.active, scope.audited, self.stray)
+        return self._evidence(costs, reduced.joined, batch, check_range, reduced.reasons)
 
-    def _unproved(self, fit: Fit) -> Tensor:
-        """Pairs (B,) where a witness with an open gap could still be the best, overall or within the action."""
-        problem, found = self.programs.problem, np.zeros(len(fit.bounds), bool)
-        for among in (np.ones_like(problem.allowed), problem.allowed):
-            upper = np.where(among, fit.bounds[..., 1], np.inf).min(1, keepdims=True)
-            found |= (among & (fit.bounds[..., 0] + TOLERANCE / problem.units < upper)).any(1)
-        return self._on_device(found)
-
-    def _attached(self, plain: Verdict, costs: Tensor, fit: Fit) -> Verdict:
-        """The envelope theorem: the gradient of a grade is the mixture of its roles', by their dual weights."""
-        weights = self._on_device(fit.weights, costs.dtype)
-        mixed = (weights * torch.where(weights > 0, costs, 0)).sum(2)
-
-        def attach(grade: Tensor, witness: Tensor) -> Tensor:
-            own = mixed.gather(1, witness[:, None])[:, 0]
-            return torch.where(grade.isfinite(), grade + (own - own.detach()), grade)
-
-        if plain.requested is not None and plain.requested_witness is not None:
-            plain = replace(plain, requested=attach(plain.requested, plain.requested_witness))
-        return replace(plain, grade=attach(plain.grade, plain.witness))
-
-    def verdict(self, fit: Fit, threshold: float, diagnostics: bool) -> ConvexVerdict:
+    def _verdict_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch, request: Request) -> ConvexVerdict:
         """That of the table at the best parameters, with the fields that other parameters bear on replaced."""
-        evidence, exceptions, allowed = self.evidence(fit), self.programs.exceptions, self.programs.problem.allowed
-        table = evidence._replace(costs=evidence.costs.detach(), stray=self.stray | self._unproved(fit))
-        plain = decide(table, self.allowed, threshold, exceptions, diagnostics)
-        plain = replace(plain, certificate=self._on_device((fit.proofs & allowed[:, :, None]).any(1)))
+        evidence, programs = self._evidence_at(fit, reduced, batch, request.check_range), reduced.programs
+        unproved = self._on_device(_unproved(fit, programs.problem)) & (reduced.reasons == 0)
+        reasons = torch.where(unproved, int(Reason.UNPROVED), reduced.reasons)
+        plain = self._decide(evidence._replace(costs=evidence.costs.detach(), reasons=reasons), batch, request)
+        found = {field.name: getattr(plain, field.name) for field in fields(plain)}
+        found["certificate"] = self._on_device(
+            (fit.proofs & (programs.problem.allowed & reduced.usable)[..., None]).any(1)
+        )
         if evidence.costs.requires_grad:
-            plain = self._attached(plain, evidence.costs, fit)
-        chosen = plain.witness if plain.requested_witness is None else plain.requested_witness
-        solved, least = (plain.grade if plain.requested is None else plain.requested).isfinite(), None
+            found["grade"] = self._attached(plain.grade, plain.witness, evidence.costs, fit)
+        if evidence.costs.requires_grad and plain.requested is not None:
+            found["requested"] = self._attached(plain.requested, plain.deciding_witness, evidence.costs, fit)
+        solved, found["repair_lower"] = plain.deciding_grade.isfinite(), None
         if plain.repair is not None and plain.local is not None:
-            local = torch.where(plain.valid, self._on_device(fit.local, plain.local.dtype), torch.inf)
+            local = torch.where(plain.valid, self._on_device(fit.local, self.dtype), torch.inf)
             # Rounding at the threshold must not make the repair number disagree with the verdict.
-            ends = self._on_device(fit.repairs)[:, :2].T.maximum(torch.where(plain.accepted, 0, exceptions + 1))
-            least, most = torch.where(solved, ends.minimum(plain.repair), fit.costs.shape[2])
-            plain = replace(plain, local=local.minimum(plain.local), repair=most)
-        parameters = self._on_device(self.programs.parameters(fit.points)).take_along_dim(chosen[:, None, None], 1)
-        bounds = self._on_device(np.where(allowed[..., None], fit.bounds, np.inf).min(1))
-        lower, upper = torch.where(self.stray, torch.inf, bounds.T)
-        parameters = torch.where(solved[:, None], parameters[:, 0], torch.nan)
-        return ConvexVerdict(**vars(plain), parameters=parameters, lower=lower, upper=upper, repair_lower=least)
+            ends = self._on_device(fit.repairs)[:, :2].T.maximum(
+                torch.where(plain.accepted, 0, programs.exceptions + 1)
+            )
+            found["repair_lower"], found["repair"] = torch.where(solved, ends.minimum(plain.repair), fit.costs.shape[2])
+            found["local"] = local.minimum(plain.local)
+        parameters = self._on_device(programs.parameters(fit.points))
+        parameters = parameters.take_along_dim(plain.deciding_witness[:, None, None], 1)[:, 0]
+        bounds = self._on_device(np.where(programs.problem.allowed[..., None], fit.bounds, np.inf).min(1))
+        lower, upper = torch.where(plain.valid | unproved, bounds.T, torch.inf)
+        return ConvexVerdict(
+            **found, parameters=torch.where(solved[:, None], parameters, torch.nan), lower=lower, upper=upper
+        )
+
+    def _attached(self, grade: Tensor, witness: Tensor, costs: Tensor, fit: Fit) -> Tensor:
+        """The envelope theorem: the gradient of a grade is the mixture of its roles', by their dual weights."""
+        weights = self._on_device(fit.weights, self.dtype)
+        mixed = (weights * torch.where(weights > 0, costs, 0)).sum(2).gather(1, witness[:, None])[:, 0]
+        return torch.where(grade.isfinite(), grade + (mixed - mixed.detach()), grade)
+
+
+def _unproved(fit: Fit, problem: Problem) -> Any:
+    """Pairs (B,) where a witness with an open gap could still be the best, overall or within the action."""
+    found = np.zeros(len(fit.bounds), bool)
+    for among in (np.ones_like(problem.allowed), problem.allowed):
+        upper = np.where(among, fit.bounds[..., 1], np.inf).min(1, keepdims=True)
+        found |= (among & (fit.bounds[..., 0] + TOLERANCE / problem.units < upper)).any(1)
+    return found

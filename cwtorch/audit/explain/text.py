@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from cwtorch.audit.reasons import Reason
+
 if TYPE_CHECKING:
     from cwtorch.audit.explain.explanation import Explanation
 
@@ -41,11 +43,14 @@ def _scores(why: "Explanation") -> str:
 
 
 def _no_result(why: "Explanation") -> str:
-    if why.certificate:
+    if why.reason is Reason.NOTHING_TO_AUDIT:
+        roles = f"more roles with audited pixels than {_count(why.exceptions, 'exception')}"
+        return f"there is nothing to audit. An audit needs {roles}, and enough of those pixels."
+    if why.reason is Reason.VALID:
+        return f'no witness of "{why.action}" has finite costs on enough pixels.'
+    if why.reason is Reason.NOT_FINITE and why.certificate:
         return f"every witness has a cost that is NaN or infinite, in {_roles(why, why.certificate)}."
-    if why.lower < math.inf and why.parameters is not None:
-        return "the solver did not prove its answer."
-    return f"an audit with {_count(why.exceptions, 'exception')} needs more roles with audited pixels than it has."
+    return why.reason.advice[0].lower() + why.reason.advice[1:]
 
 
 def _conflict(why: "Explanation") -> list[str]:

@@ -1,10 +1,9 @@
-"""Losses beyond pixels. Each gives a map of dissimilarity, which the cost kernel pools role by role."""
+"""The distance between a network's feature maps as a loss."""
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,54 +11,29 @@ from torch.nn.functional import interpolate
 
 from cwtorch import storage
 from cwtorch.atlas.base import Range
-from cwtorch.atlas.rendering import scale_of, shares
+from cwtorch.audit.losses.base import Loss, WitnessGroup, prepared, role_means
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
-from cwtorch_kernels.features.op import feature_distance_op
-from cwtorch_kernels.ssim.op import dissimilarity_op
-from cwtorch_kernels.ssim.reference import blur
+from cwtorch_kernels.costs.reference import root
+from cwtorch_kernels.features.op import feature_distance
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def _learning(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+def _frozen(module: torch.nn.Module) -> torch.nn.Module:
+    """Every copy needs this again: a traced module comes back from a copy or a pickle in training mode."""
+    return module.eval().requires_grad_(False)
 
 
-def _mended(images: Tensor) -> tuple[Tensor, Tensor]:
-    """(B,C,H,W) with 0 for what is not finite, so that gradients stay finite; and NaN (B,H,W) at those pixels."""
-    return images.nan_to_num(0, 0, 0), (images.detach() * 0).sum(1)
+def _by_device(module: torch.nn.Module) -> dict[torch.device, torch.nn.Module]:
+    return {next(iter(module.state_dict().values()), torch.empty(0)).device: module}
 
 
-class Perceptual(ABC):
-    squared: ClassVar[bool] = False
-    """Whether a cost is the root of a role's mean, and not the mean itself."""
-
-    @abstractmethod
-    def maps(
-        self, edited: Tensor, groups: Iterable[Tensor], keep: Tensor | None, value_range: Range, dtype: torch.dtype
-    ) -> Iterator[Tensor]:
-        """For each group of witnesses (B,q,C,H,W), maps (B,q,H,W) that depend on the pixels `keep` alone."""
+def _stretched(coarse: Tensor, size: Sequence[int]) -> Tensor:
+    return interpolate(coarse, tuple(size), mode="nearest-exact")
 
 
-class Structural(Perceptual):
-    """`loss="dssim"`."""
-
-    def maps(
-        self, edited: Tensor, groups: Iterable[Tensor], keep: Tensor | None, value_range: Range, dtype: torch.dtype
-    ) -> Iterator[Tensor]:
-        if keep is None:  # the window is separable, and so is its weight inside a rectangle
-            height, width = edited.shape[2:]
-            down, across = (blur(edited.new_ones(1, 1, 1, size, dtype=dtype))[0, 0] for size in (height, width))
-            norms = (blur(down.new_ones(1, 1, 1, 1))[0] / down.T / across).contiguous()
-        else:
-            norms = torch.where(keep, 1 / blur(keep[:, None].to(dtype))[:, 0], 0)
-        for witnesses in groups:
-            levels = [*scale_of(edited, value_range), *scale_of(witnesses, value_range)]
-            yield dissimilarity_op(edited, witnesses, norms, levels)
-
-
-class FeatureDistance(Perceptual):
+class FeatureDistance(Loss):
     """A loss: the distance between the feature maps that a frozen module gives for the edit and for the witness.
 
     Feature vectors are scaled to length 1 at each place. A role's cost is half the root mean square of their
@@ -68,8 +42,8 @@ class FeatureDistance(Perceptual):
 
     Args:
         backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect.
-        layers: names of submodules whose (B,C,H,W) outputs are compared; later ones are not run. By default, the
-            module's own output: a map, or a list or dict of maps.
+        layers: names of submodules whose outputs, (B,C,H,W) or (B,H,W,C), are compared; later ones are not run. By
+            default, the module's own output: a map, or a list or dict of maps.
         mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, ImageNet's if
             the first convolution takes three channels, and otherwise the images go in as they are.
 
@@ -80,7 +54,7 @@ class FeatureDistance(Perceptual):
     tensor([[[0., 0.]]])
     """
 
-    squared = True
+    runs_user_code = False
 
     def __init__(
         self,
@@ -100,66 +74,95 @@ class FeatureDistance(Perceptual):
         self.std = tuple(number("std", each, 1e-6, 1e6) for each in std)
         self.layers = None if layers is None else names_of("layers", layers)
         with torch.inference_mode(False):
-            module = copy.deepcopy(backbone).float().eval().requires_grad_(False)
+            module = _frozen(copy.deepcopy(backbone).float())
         if self.layers is not None:
             from torchvision.models.feature_extraction import create_feature_extractor
 
             try:
-                module = create_feature_extractor(module, list(self.layers)).eval()
+                module = _frozen(create_feature_extractor(module, list(self.layers)))
             except Exception as error:  # tracing runs the user's code, which may raise anything
                 raise InputError(
                     f"layers was {layers!r}, which cannot be taken from the backbone ({error}). Pass names from "
                     "backbone.named_modules(), or a module that returns the maps itself and no layers."
                 ) from error
         self._weights = storage.fingerprint({}, module.state_dict())
-        self._modules = {next(iter(module.state_dict().values()), torch.empty(0)).device: module}
+        self._modules = _by_device(module)
+        self._channels_last: list[bool] | None = None
 
     def __repr__(self) -> str:
         return f"FeatureDistance(layers={self.layers})"
 
-    def _features(self, images: Tensor, keep: Tensor | None, value_range: Range) -> tuple[list[Tensor], Tensor | float]:
-        """The maps, coarsest first; and NaN at the pixels that are not finite."""
+    def __deepcopy__(self, memo: object) -> "FeatureDistance":
+        return self  # it never changes, so copies can share its weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_modules": next(iter(self._modules.values()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _modules=_by_device(_frozen(state["_modules"])))
+
+    def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
+        tables, last_scope = [], None
+        for images, scope in groups:
+            if scope is not last_scope:
+                (own, own_holes), last_scope = self._features(edited, scope.keep, value_range), scope
+            for witness in images.unbind(1):
+                theirs, holes = self._features(witness, scope.keep, value_range)
+                layers = [feature_distance(*pair)[:, None] for pair in zip(own, theirs, strict=True)]
+                total = reduce(lambda coarse, fine: _stretched(coarse, fine.shape[2:]) + fine, layers) / len(layers)
+                errors = _stretched(total.to(scope.support.dtype), edited.shape[2:]) + (own_holes + holes)[:, None]
+                tables.append(role_means(errors, scope))
+        return root(torch.cat(tables, 1))
+
+    def _features(self, images: Tensor, keep: Tensor | None, value_range: Range) -> tuple[list[Tensor], Tensor]:
+        """The maps (B,C,H,W), coarsest first; and NaN at the pixels that are not finite."""
         if len(self.mean) not in (1, images.shape[1]) and images.shape[1] != 1:
             raise InputError(
                 f"the images have {images.shape[1]} channels, and mean has {len(self.mean)}. Make them agree."
             )
-        if images.device not in self._modules:
-            with torch.inference_mode(False):
-                self._modules[images.device] = copy.deepcopy(next(iter(self._modules.values()))).to(images.device)
-        images, holes = _mended(images) if _learning(images) else (images, 0.0)
-        images = shares(images, value_range, torch.float32)
-        images = images if keep is None else torch.where(keep[:, None], images, 0.5)
+        images, holes = prepared(images, keep, value_range, torch.float32)
         planes = images.expand(-1, len(self.mean), -1, -1).unbind(1) if len(self.mean) > 1 else [images]
         scaled = [(plane - mean) / std for plane, mean, std in zip(planes, self.mean, self.std, strict=True)]
+        images = torch.stack(scaled, 1) if len(scaled) > 1 else scaled[0]
+        maps = self._run(images)
+        if self._channels_last is None:
+            self._channels_last = self._find_channels_last(images, maps)
+        maps = [each.movedim(3, 1) if last else each for each, last in zip(maps, self._channels_last, strict=True)]
+        return sorted((each.float() for each in maps), key=lambda each: each.shape[2] * each.shape[3]), holes
+
+    def _run(self, images: Tensor) -> list[Tensor]:
+        if images.device not in self._modules:
+            with torch.inference_mode(False):
+                first = next(iter(self._modules.values()))
+                self._modules[images.device] = _frozen(copy.deepcopy(first).to(images.device))
         with torch.autocast(images.device.type, enabled=False):
-            output = self._modules[images.device](torch.stack(scaled, 1) if len(scaled) > 1 else scaled[0])
+            output = self._modules[images.device](images)
         maps = output.values() if isinstance(output, Mapping) else output if isinstance(output, Sequence) else [output]
         if not maps or not all(isinstance(each, Tensor) and each.dim() == 4 for each in maps):
             raise InputError(
                 f"the backbone gave {', '.join(map(described, maps)) or 'nothing'}. Pass layers=[...] that name maps "
                 "of shape (B,C,H,W), such as 'layer1' of a ResNet."
             )
-        return sorted((each.float() for each in maps), key=lambda each: each.shape[2] * each.shape[3]), holes
+        return list(maps)
 
-    def maps(
-        self, edited: Tensor, groups: Iterable[Tensor], keep: Tensor | None, value_range: Range, dtype: torch.dtype
-    ) -> Iterator[Tensor]:
-        def stretched(coarse: Tensor, size: Sequence[int]) -> Tensor:
-            return interpolate(coarse, tuple(size), mode="nearest-exact")
+    def _find_channels_last(self, images: Tensor, maps: list[Tensor]) -> list[bool]:
+        """Which maps are (B,H,W,C), as Swin's are: those whose second axis follows the height of the image."""
+        try:
+            with torch.no_grad():
+                taller = self._run(images[:1].repeat(1, 1, 2, 1))
+        except (
+            AssertionError,
+            RuntimeError,
+            ValueError,
+        ):  # it takes one size, so see which axes have the image's shape
+            height, width = images.shape[2:]
+            sizes = (each.shape[1:] for each in maps)
+            return [abs(a * width / height - b) < abs(b * width / height - c) for a, b, c in sizes]
+        return [tall.shape[1] != each.shape[1] for tall, each in zip(taller, maps, strict=True)]
 
-        own, own_holes = self._features(edited, keep, value_range)
-        for witness in (each for group in groups for each in group.unbind(1)):
-            theirs, holes = self._features(witness, keep, value_range)
-            learning = _learning(edited, witness)
-            distance = feature_distance_op.reference if learning else feature_distance_op
-            layers = [distance(*pair)[:, None] for pair in zip(own, theirs, strict=True)]
-            total = reduce(lambda coarse, fine: stretched(coarse, fine.shape[2:]) + fine, layers) / len(layers)
-            whole = stretched(total.to(dtype), edited.shape[2:])
-            yield (whole[:, 0] + own_holes + holes)[:, None] if learning else whole
-
-    def state(self) -> dict[str, Any]:
-        """JSON that identifies the loss. The weights are there as a hash."""
-        return {"layers": self.layers, "mean": self.mean, "std": self.std, "weights": self._weights}
+    def state(self) -> tuple[Any, dict[str, Tensor]]:
+        """The weights are there as a hash."""
+        return {"layers": self.layers, "mean": self.mean, "std": self.std, "weights": self._weights}, {}
 
     @classmethod
     def restore(cls, config: dict[str, Any], backbone: torch.nn.Module | None) -> "FeatureDistance":

@@ -1,0 +1,67 @@
+"""Audits whose witnesses are first made as images, a group at a time, for the loss to compare."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from cwtorch.atlas.base import Witnesses
+from cwtorch.atlas.rendering import images_of
+from cwtorch.audit import images
+from cwtorch.audit.evaluate.base import Evaluator
+from cwtorch.audit.evaluate.batch import PairBatch
+from cwtorch.audit.evaluate.scope import of_witness
+from cwtorch.audit.losses import WitnessGroup
+from cwtorch.audit.reasons import Reason
+from cwtorch.checks import described
+from cwtorch.errors import InputError
+from cwtorch_kernels.costs.op import role_costs
+from cwtorch_kernels.inputs import Comparison, Scope
+from cwtorch_kernels.select.op import Evidence
+
+
+class RenderedEvaluator(Evaluator):
+    """For any finite atlas and any loss."""
+
+    @property
+    def renders(self) -> bool:
+        return True
+
+    def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
+        scope, value_range = self.scope(batch), self.settings.value_range
+        groups = self._scoped(self.atlas.witnesses(batch.source, value_range, self.dtype), scope, batch)
+        costs = self.settings.loss.costs(batch.edited, groups, value_range)
+        reasons = self._range_reasons(batch, scope) if check_range else None
+        if self.settings.loss.runs_user_code:
+            negative = (costs.detach() < 0).any((1, 2)).byte() * int(Reason.NEGATIVE_COST)
+            reasons = negative if reasons is None else torch.where(reasons > 0, reasons, negative)
+            costs = torch.where(costs < 0, torch.nan, costs)
+        return self._evidence(self._scaled(costs), scope, batch, check_range, reasons)
+
+    def _scaled(self, costs: Tensor) -> Tensor:
+        return costs if self.scales is None else costs / self.scales[:, None]
+
+    def _range_reasons(self, batch: PairBatch, scope: Scope) -> Tensor:
+        """(B,): OUT_OF_RANGE or 0. The range is checked on the source, since a rendered witness may lie anywhere."""
+        unwarped = Scope(scope.layout, scope.keep, known=None, support=self.unmasked(batch).full[:, None])
+        levels = images.levels(batch.edited, batch.source, self.settings.value_range)
+        comparison = Comparison(batch.edited, Witnesses(batch.source), unwarped, "rmse", levels, check_range=True)
+        marked = role_costs(comparison, launches=self.launches("range")).detach() < 0
+        return marked.any((1, 2)).byte() * int(Reason.OUT_OF_RANGE)
+
+    def _scoped(self, groups: Iterable[Witnesses], scope: Scope, batch: PairBatch) -> Iterator[WitnessGroup]:
+        """The atlas's groups, checked, and cut into single witnesses where each has pixels of its own."""
+        edited, count, seen = batch.edited, len(self.atlas.names), 0
+        for group in images_of(groups, self.settings.value_range):
+            fits = group.dim() == 5 and (group.shape[0], *group.shape[2:]) == edited.shape
+            if not fits or group.device != edited.device:
+                raise InputError(
+                    f"the atlas gave {described(group)} for edits of shape {tuple(edited.shape)}. Make it yield "
+                    "Witnesses(images), with images of shape (B,q,C,H,W) on the source's device."
+                )
+            for some in [group] if scope.known is None else group.split(1, 1):
+                if seen < count:
+                    yield WitnessGroup(some, of_witness(scope, seen))
+                seen += some.shape[1]
+        if seen != count:
+            raise InputError(f"the atlas has {count} names, but gave {seen} witnesses. Yield one for each name.")

@@ -1,14 +1,13 @@
 """Convex atlases for changes of exposure, colour and lighting."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses, as_float
-from cwtorch.atlas.convex import MAX_PARAMETERS, Convex, saturated
+from cwtorch.atlas.convex import MAX_PARAMETERS, Convex
 from cwtorch.atlas.domains import Domain, box, checked_domain, simplex
 from cwtorch.atlas.rendering import images_of
 from cwtorch.checks import described, names_of
@@ -38,8 +37,8 @@ class GainBias(Convex):
         actions = base and [base.actions[owner] for owner in base.owners]
         super().__init__(["gain and bias"] if base is None else base.names, actions or None, ignore_saturated)
         self.base, self.gain, self.bias = base, _limits("gain", gain), _limits("bias", bias)
-        if base is not None:
-            self.source_dims, self.renders = base.source_dims, base.source_dims == 4
+        self.source_dims = 4 if base is None else base.source_dims
+        self.renders = base is not None and (base.source_dims == 4 or base.renders)
 
     def suited_to(self, source: Tensor) -> Atlas:
         if 2 * source.shape[-3] > MAX_PARAMETERS:
@@ -71,10 +70,6 @@ class GainBias(Convex):
         for images in images_of(groups, value_range):
             yield from images.split(1, 1)
 
-    def clipped(self, source: Tensor, value_range: Range) -> Tensor:
-        bases = self.bases(source, value_range, torch.float32)
-        return reduce(torch.logical_or, (saturated(basis, value_range) for basis in bases))
-
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         base, tensors = (None, {}) if self.base is None else self.base.state()
         return {**super().state()[0], "base": base, "gain": self.gain, "bias": self.bias}, tensors
@@ -94,8 +89,8 @@ def gain_bias(
         atlas: a finite atlas, each of whose witnesses gets a gain and bias of its own. By default, the source.
         gain: its limits. A gain near 0 would explain a blank image.
         bias: its limits, as shares of the value range.
-        ignore_saturated: whether to leave out pixels where the edit or a witness has a clipped highlight, which no
-            linear witness can follow. That lowers `audited`, and an edit may hide anything under pure white.
+        ignore_saturated: whether to leave out clipped highlights, which no linear witness can follow, where the
+            fitted witness would clip too. That lowers `audited`.
 
     >>> import cwtorch as cw
     >>> source = torch.rand(1, 1, 8, 8) / 2

@@ -1,7 +1,7 @@
 """Roles: the protected regions of an image."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,23 +9,11 @@ from torch import Tensor
 from cwtorch.checks import described, names_of, whole_number
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
-from cwtorch_kernels.boxes.op import boxes_op
-from cwtorch_kernels.dispatch import eager
+from cwtorch_kernels.boxes.op import label_layout
+from cwtorch_kernels.dispatch import eager, is_plain, signature
+from cwtorch_kernels.inputs import Layout
 
 MAX_ROLES = 1 << 20
-
-
-class Layout(NamedTuple):
-    """Roles on images of one size, as the kernels take them. R is the batch size, or 1 for shared roles."""
-
-    members: Tensor
-    """(R,H,W) int32 labels, or (R,M,H,W) weights."""
-    boxes: Tensor
-    """(R,M,4) int32 top, bottom, left and right."""
-    table: bool
-    """Whether the roles are a grid."""
-    area: Tensor | None
-    """(R,M) pixels in each role; None for weights."""
 
 
 class Roles:
@@ -134,6 +122,12 @@ class Roles:
                 f"roles are for {len(self._members)} images, not {pairs}. Pass one set per pair, or one for all."
             )
 
+    def signature(self) -> Hashable:
+        """Roles with equal signatures can share an evaluator, unless it is None."""
+        if self._members is not None and not is_plain(self._members):
+            return None
+        return self._count, self.cells, signature(self._members)
+
     def layout(self, height: int, width: int, device: torch.device) -> Layout:
         return self.memo.get((height, width, device), lambda: self._layout(height, width, device))
 
@@ -143,11 +137,10 @@ class Roles:
             return _grid_layout(*self.cells, height, width, device)
         members = self._members.to(device)
         if members.dim() == 3:
-            found = boxes_op(members, self._count)
-            return Layout(members, found[..., :4].contiguous(), False, found[..., 4])
+            return label_layout(members, count=self._count)
         weights = as_numbers(members)
         extents = [*_extent(weights.amax(3) > 0), *_extent(weights.amax(2) > 0)]
-        return Layout(members, torch.stack(extents, 2).int(), False, None)
+        return Layout(members, boxes=torch.stack(extents, 2).int(), grid=())
 
     def masks(self, height: int, width: int, roles: Sequence[int] | None = None) -> Tensor:
         """The weights (R,M,H,W) of all roles, or of those listed; R is 1 unless each image has its own."""
@@ -184,8 +177,8 @@ def _grid_layout(rows: int, columns: int, height: int, width: int, device: torch
 
     (ys, row), (xs, column) = cut(rows, height), cut(columns, width)
     boxes = torch.stack(torch.broadcast_tensors(ys[:-1, None], ys[1:, None], xs[:-1], xs[1:]), 2)
-    area = ys.diff()[:, None] * xs.diff()
-    return Layout((row[:, None] * columns + column)[None], boxes.view(1, -1, 4), True, area.view(1, -1))
+    labels, area = (row[:, None] * columns + column)[None], ys.diff()[:, None] * xs.diff()
+    return Layout(labels, boxes=boxes.view(1, -1, 4), grid=(rows, columns), area=area.view(1, -1))
 
 
 def as_numbers(masks: Tensor) -> Tensor:
@@ -200,3 +193,11 @@ def _extent(present: Tensor) -> tuple[Tensor, Tensor]:
     size = present.shape[-1]
     index = torch.arange(size, device=present.device)
     return torch.where(present, index, size).amin(-1), torch.where(present, index + 1, 0).amax(-1)
+
+
+def checked_roles(roles: Any) -> Roles:
+    if not isinstance(roles, Roles):
+        raise InputError(
+            f"roles was {described(roles)}. Pass cw.grid(...), Roles.from_labels(...) or Roles.from_masks(...)."
+        )
+    return roles

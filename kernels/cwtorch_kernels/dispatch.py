@@ -29,6 +29,7 @@ R = TypeVar("R")
 Launches = dict[Hashable, Any]
 """Where a caller keeps its ops' launches. By passing one, it promises the same signatures and constants each time."""
 KEPT_LAUNCHES = 256
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def transformed() -> bool:
@@ -62,7 +63,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 def is_plain(tensor: Any) -> bool:
     """Whether this is a tensor whose memory holds its values, as a subclass's or a lazy zero's need not."""
     return (
-        type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
+        type(tensor) in _PLAIN and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
     )
 
 
@@ -194,8 +195,8 @@ class Op(Generic[R]):
         def hashable(value: Any) -> Hashable:
             return signature(value) if isinstance(value, Tensor) else tuple(value) if isinstance(value, list) else value
 
-        first = next(each for each in arguments if isinstance(each, Tensor))
-        backend = backend_of(first.device) if first.numel() else None
+        first, *others = (each for each in arguments if isinstance(each, Tensor))
+        backend = backend_of(first.device) if all(map(Tensor.numel, (first, *others))) else None
         constants = {name: hashable(value) for name, value in constants.items()}
         key = backend, *map(hashable, arguments), *constants.items()
         launch = self._launches.get(key)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cwtorch_kernels.dispatch import Launches, Op
 from cwtorch_kernels.select import reference
-from cwtorch_kernels.select.fields import Packed, Selection
+from cwtorch_kernels.select.fields import Selection
 
 SELECT_WITNESS = Op(reference.select_witness, reference.allocate, fields=Selection, mutates=["totals"])
 ADD_TO_TOTALS = Op(reference.add_to_totals, lambda *_, **__: None, mutates=["totals"])
@@ -54,11 +54,6 @@ def select_witness(
         miniature=miniature,
         launches=launches,
     )
-
-
-def reason_codes(selection: Selection | Packed) -> bytes:
-    """Each pair's reason, read on the host."""
-    return selection.reason_codes() if isinstance(selection, Packed) else bytes(selection.reason.tolist())
 
 
 def add_to_totals(

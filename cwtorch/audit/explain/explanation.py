@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.audit.narration import narrate
-from cwtorch.audit.nerve import Decision, Nerve, TableNerve, decision
+from cwtorch.audit.explain.nerve import Decision, Nerve, TableNerve, decision
+from cwtorch.audit.explain.text import narrate
+from cwtorch.audit.explain.transversals import minimal_transversal
+from cwtorch.audit.reasons import Reason
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.transversals import minimal_transversal
 from cwtorch.audit.verdict import Verdict, certify
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
@@ -46,7 +47,7 @@ class Explanation:
         certificate: roles that no witness explains together, none of which can be dropped. Empty if accepted.
         repair: the fewest roles to give up so that one witness, `repair_witness`, explains all the others.
         repair_range: bounds on that number. They differ only where a convex search met its limit.
-        grade, witness, accepted, valid, local, audited: as in a `Verdict`.
+        grade, witness, accepted, valid, reason, local, audited: as in a `Verdict`.
         lower: a proved lower bound on the grade over the whole family; below `grade` for a net or a convex atlas.
         costs: (Q,M), on the CPU; for a convex atlas, at each witness's best parameters.
         candidates: the witnesses of the requested `action`; without one, all.
@@ -55,6 +56,7 @@ class Explanation:
 
     accepted: bool
     valid: bool
+    reason: Reason
     grade: float
     lower: float
     local: float
@@ -116,7 +118,7 @@ class Explanation:
 
     def figure(self) -> "Figure":
         """Source, edit, each role's best witness and the certificate; or, without images, the table of costs."""
-        from cwtorch.audit.picture import draw
+        from cwtorch.audit.explain.plot import draw
 
         return draw(self)
 
@@ -135,11 +137,11 @@ class Explanation:
 def summary(verdict: Verdict, exceptions: int, candidates: list[int]) -> dict[str, Any]:
     """The fields of an `Explanation` that come straight from the verdict on its one pair."""
     assert verdict.local is not None
-    grade = verdict.grade if verdict.requested is None else verdict.requested
-    witness = verdict.witness if verdict.requested_witness is None else verdict.requested_witness
+    grade, witness = verdict.deciding_grade, verdict.deciding_witness
     return {
         "accepted": bool(verdict.accepted),
         "valid": bool(verdict.valid),
+        "reason": Reason(int(verdict.reason)),
         "grade": float(grade),
         "local": float(verdict.local),
         "audited": float(verdict.audited),

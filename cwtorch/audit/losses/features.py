@@ -1,0 +1,175 @@
+"""The distance between a network's feature maps as a loss."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from cwtorch import storage
+from cwtorch.atlas.base import Range
+from cwtorch.audit.losses.base import Loss, WitnessGroup, prepared, role_means
+from cwtorch.checks import described, names_of, number
+from cwtorch.errors import InputError
+from cwtorch_kernels.costs.reference import root
+from cwtorch_kernels.features.op import feature_distance
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _frozen(module: torch.nn.Module) -> torch.nn.Module:
+    """Every copy needs this again: a traced module comes back from a copy or a pickle in training mode."""
+    return module.eval().requires_grad_(False)
+
+
+def _by_device(module: torch.nn.Module) -> dict[torch.device, torch.nn.Module]:
+    return {next(iter(module.state_dict().values()), torch.empty(0)).device: module}
+
+
+def _stretched(coarse: Tensor, size: Sequence[int]) -> Tensor:
+    return interpolate(coarse, tuple(size), mode="nearest-exact")
+
+
+class FeatureDistance(Loss):
+    """A loss: the distance between the feature maps that a frozen module gives for the edit and for the witness.
+
+    Feature vectors are scaled to length 1 at each place. A role's cost is half the root mean square of their
+    distance, over its pixels and over the layers, so it lies in [0, 1]. Pixels that are not audited are painted grey
+    in both images first, so they change nothing.
+
+    Args:
+        backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect.
+        layers: names of submodules whose outputs, (B,C,H,W) or (B,H,W,C), are compared; later ones are not run. By
+            default, the module's own output: a map, or a list or dict of maps.
+        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, ImageNet's if
+            the first convolution takes three channels, and otherwise the images go in as they are.
+
+    >>> import cwtorch as cw
+    >>> loss = FeatureDistance(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.ReLU()))
+    >>> image = torch.rand(1, 3, 16, 16)
+    >>> cw.regional_costs(image, image[:, None], cw.grid(1, 2), loss)
+    tensor([[[0., 0.]]])
+    """
+
+    runs_user_code = False
+
+    def __init__(
+        self,
+        backbone: torch.nn.Module,
+        layers: Sequence[str] | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+    ) -> None:
+        if not isinstance(backbone, torch.nn.Module):
+            raise InputError(f"backbone was {described(backbone)}. Pass a torch.nn.Module.")
+        if mean is None and std is None:
+            first = next((each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d)), None)
+            mean, std = IMAGENET if first is not None and first.in_channels == 3 else ((0,), (1,))
+        if not isinstance(mean, Sequence) or not isinstance(std, Sequence) or not 0 < len(mean) == len(std):
+            raise InputError(f"mean was {mean!r} and std {std!r}. Pass two lists with one number for each channel.")
+        self.mean = tuple(number("mean", each, -1e6, 1e6) for each in mean)
+        self.std = tuple(number("std", each, 1e-6, 1e6) for each in std)
+        self.layers = None if layers is None else names_of("layers", layers)
+        with torch.inference_mode(False):
+            module = _frozen(copy.deepcopy(backbone).float())
+        if self.layers is not None:
+            from torchvision.models.feature_extraction import create_feature_extractor
+
+            try:
+                module = _frozen(create_feature_extractor(module, list(self.layers)))
+            except Exception as error:  # tracing runs the user's code, which may raise anything
+                raise InputError(
+                    f"layers was {layers!r}, which cannot be taken from the backbone ({error}). Pass names from "
+                    "backbone.named_modules(), or a module that returns the maps itself and no layers."
+                ) from error
+        self._weights = storage.fingerprint({}, module.state_dict())
+        self._modules = _by_device(module)
+        self._channels_last: list[bool] | None = None
+
+    def __repr__(self) -> str:
+        return f"FeatureDistance(layers={self.layers})"
+
+    def __deepcopy__(self, memo: object) -> "FeatureDistance":
+        return self  # it never changes, so copies can share its weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_modules": next(iter(self._modules.values()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _modules=_by_device(_frozen(state["_modules"])))
+
+    def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
+        tables, last_scope = [], None
+        for images, scope in groups:
+            if scope is not last_scope:
+                (own, own_holes), last_scope = self._features(edited, scope.keep, value_range), scope
+            for witness in images.unbind(1):
+                theirs, holes = self._features(witness, scope.keep, value_range)
+                layers = [feature_distance(*pair)[:, None] for pair in zip(own, theirs, strict=True)]
+                total = reduce(lambda coarse, fine: _stretched(coarse, fine.shape[2:]) + fine, layers) / len(layers)
+                errors = _stretched(total.to(scope.support.dtype), edited.shape[2:]) + (own_holes + holes)[:, None]
+                tables.append(role_means(errors, scope))
+        return root(torch.cat(tables, 1))
+
+    def _features(self, images: Tensor, keep: Tensor | None, value_range: Range) -> tuple[list[Tensor], Tensor]:
+        """The maps (B,C,H,W), coarsest first; and NaN at the pixels that are not finite."""
+        if len(self.mean) not in (1, images.shape[1]) and images.shape[1] != 1:
+            raise InputError(
+                f"the images have {images.shape[1]} channels, and mean has {len(self.mean)}. Make them agree."
+            )
+        images, holes = prepared(images, keep, value_range, torch.float32)
+        planes = images.expand(-1, len(self.mean), -1, -1).unbind(1) if len(self.mean) > 1 else [images]
+        scaled = [(plane - mean) / std for plane, mean, std in zip(planes, self.mean, self.std, strict=True)]
+        images = torch.stack(scaled, 1) if len(scaled) > 1 else scaled[0]
+        maps = self._run(images)
+        if self._channels_last is None:
+            self._channels_last = self._find_channels_last(images, maps)
+        maps = [each.movedim(3, 1) if last else each for each, last in zip(maps, self._channels_last, strict=True)]
+        return sorted((each.float() for each in maps), key=lambda each: each.shape[2] * each.shape[3]), holes
+
+    def _run(self, images: Tensor) -> list[Tensor]:
+        if images.device not in self._modules:
+            with torch.inference_mode(False):
+                first = next(iter(self._modules.values()))
+                self._modules[images.device] = _frozen(copy.deepcopy(first).to(images.device))
+        with torch.autocast(images.device.type, enabled=False):
+            output = self._modules[images.device](images)
+        maps = output.values() if isinstance(output, Mapping) else output if isinstance(output, Sequence) else [output]
+        if not maps or not all(isinstance(each, Tensor) and each.dim() == 4 for each in maps):
+            raise InputError(
+                f"the backbone gave {', '.join(map(described, maps)) or 'nothing'}. Pass layers=[...] that name maps "
+                "of shape (B,C,H,W), such as 'layer1' of a ResNet."
+            )
+        return list(maps)
+
+    def _find_channels_last(self, images: Tensor, maps: list[Tensor]) -> list[bool]:
+        """Which maps are (B,H,W,C), as Swin's are: those whose second axis follows the height of the image."""
+        try:
+            with torch.no_grad():
+                taller = self._run(images[:1].repeat(1, 1, 2, 1))
+        except (
+            AssertionError,
+            RuntimeError,
+            ValueError,
+        ):  # it takes one size, so see which axes have the image's shape
+            height, width = images.shape[2:]
+            sizes = (each.shape[1:] for each in maps)
+            return [abs(a * width / height - b) < abs(b * width / height - c) for a, b, c in sizes]
+        return [tall.shape[1] != each.shape[1] for tall, each in zip(taller, maps, strict=True)]
+
+    def state(self) -> tuple[Any, dict[str, Tensor]]:
+        """The weights are there as a hash."""
+        return {"layers": self.layers, "mean": self.mean, "std": self.std, "weights": self._weights}, {}
+
+    @classmethod
+    def restore(cls, config: dict[str, Any], backbone: torch.nn.Module | None) -> "FeatureDistance":
+        loss = None if backbone is None else cls(backbone, config["layers"], config["mean"], config["std"])
+        if loss is None or loss._weights != config["weights"]:
+            raise InputError(
+                f"backbone {'is missing' if loss is None else 'has other weights than it had'}, and the threshold "
+                "holds for one network only. Pass the module that it was saved with: load(path, backbone=module)."
+            )
+        return loss

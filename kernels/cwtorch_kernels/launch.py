@@ -14,15 +14,16 @@ LONGEST_GRID = (2**31 - 1, 65535, 65535)
 class Launcher:
     """A kernel with its grid and all its arguments but the first few, which are tensors, tuples of them, or None.
 
-    The first call goes through Triton's JIT, which inspects every argument to find the right compiled kernel. Later calls
-    go straight to that kernel, on the current stream, in under half the time. So each tensor must keep what the kernel was
-    specialised on: its device, its dtype, whether it is None, and whether its address is a multiple of 16. Tensors of one
-    `dispatch.signature` do, and so do fresh allocations; the slices of a tensor in a loop may not.
+    The first call goes through Triton's JIT, which inspects every argument to find the right compiled kernel. Later
+    calls go straight to that kernel, on the current stream, in under half the time. So each tensor must keep what the
+    kernel was specialised on: its device, its dtype, whether it is None, and whether its address is a multiple of 16.
+    Tensors of one `dispatch.signature` do, and so do fresh allocations; the slices of a tensor in a loop may not.
 
     Args:
         grid: one to three sizes.
         fixed: the kernel's other parameters by name, and options such as `num_warps`. They hold no tensor. A float is
-            passed in 32 bits unless its parameter is annotated `tl.float64`.
+            passed in 32 bits unless its parameter is annotated `tl.float64`. A tuple holds only tuples, or none: in a
+            mixed one, Triton 3.6 turns a nested 1 into None after the kernel's first loop or branch.
     """
 
     __slots__ = ("_compiled", "_fixed", "_grid", "_kernel")
@@ -30,6 +31,8 @@ class Launcher:
     def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
         if any(size > limit for size, limit in zip(grid, LONGEST_GRID, strict=False)):
             raise ValueError(f"A GPU cannot launch a grid of {grid}. Use a smaller batch.")
+        if mixed := [name for name, value in fixed.items() if _is_mixed(value)]:
+            raise TypeError(f"{', '.join(mixed)} must hold only tuples, or none.")
         self._kernel, self._grid, self._fixed = kernel, (*grid, 1, 1)[:3], fixed
         self._compiled: tuple[Any, ...] | None = None
 
@@ -54,6 +57,19 @@ class Launcher:
         )
 
 
+def _is_mixed(value: Any) -> bool:
+    if not isinstance(value, tuple):
+        return False
+    return len({isinstance(each, tuple) for each in value}) > 1 or any(map(_is_mixed, value))
+
+
 def allocator(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
     """A function that gives uninitialised tensors on the device of `like`, which it does not keep."""
     return partial(torch.empty, tuple(shape), dtype=dtype or like.dtype, device=like.device)
+
+
+def broadcast_strides(tensor: Tensor | None) -> tuple[int, ...]:
+    """Strides with 0 along each axis of size 1, so that any index there reads its one entry."""
+    if tensor is None:
+        return (0,)
+    return tuple(step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,0 +1,305 @@
+"""The Triton kernels that turn a mask into a scope, in one launch each."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cwtorch_kernels.dispatch import member_strides
+from cwtorch_kernels.launch import Launcher, allocator, broadcast_strides
+from cwtorch_kernels.scope import reference
+from cwtorch_kernels.scope.reference import Weights
+
+FAINTEST_MARK, BAND = tl.constexpr(reference.FAINTEST_MARK), tl.constexpr(reference.BAND)
+WARP_PIXELS = 256
+
+
+def _tile(height: int, width: int, pixels: int) -> tuple[int, int]:
+    """Rows and columns of a tile of at most `pixels`, for areas of about this size."""
+    across = min(max(triton.next_power_of_2(width), 8), 128)
+    return min(max(triton.next_power_of_2(height), 2), pixels // across), across
+
+
+@triton.jit
+def _at(plane: tl.tensor, row_step: int, column_step: int, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return plane + y.to(tl.int64) * row_step + x.to(tl.int64) * column_step
+
+
+@triton.jit
+def _marks(free: tl.tensor, steps: tl.tuple, y: tl.tensor, x: tl.tensor, height: int, width: int) -> tl.tensor:
+    """1 at each free pixel, and 0 at others and outside the picture."""
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    values = tl.load(_at(free, steps[1], steps[2], y, x), inside, other=0)
+    marked = values.to(tl.float32) > FAINTEST_MARK if values.dtype.is_floating() else values != 0
+    return marked.to(tl.int32)
+
+
+@triton.jit
+def _marks_across(
+    free: tl.tensor, steps: tl.tuple, y: tl.tensor, left: int, height: int, width: int, margin: int, BW: tl.constexpr
+) -> tl.tensor:
+    """For BW pixels from `left` in rows `y`: how many marks in the same row are within the margin."""
+    lane, end = tl.arange(0, BW)[None, :], tl.minimum(left + margin, width)
+    before = tl.zeros((y.shape[0], BW), tl.int32)
+    for first in range(tl.maximum(left - margin - 1, 0), end, BW):
+        before += _marks(free, steps, y, first + lane, height, end)
+    entering = _marks(free, steps, y, left + lane + margin, height, width)
+    leaving = _marks(free, steps, y, left + lane - margin - 1, height, width)
+    return tl.sum(before, 1, keep_dims=True) + tl.cumsum(entering - leaving, 1)
+
+
+@triton.jit(do_not_specialize=["margin"])
+def mark_kept(
+    free: tl.tensor,
+    covered: tl.tensor,
+    keep: tl.tensor,
+    steps: tl.tuple,
+    covered_steps: tl.tuple,
+    height: int,
+    width: int,
+    margin: int,
+    rows: int,
+    MARGIN: tl.constexpr,
+    BH: tl.constexpr,
+    BW: tl.constexpr,
+) -> None:
+    """A program slides down `rows` rows of BW columns. A square's count changes by what enters it, less what leaves."""
+    program, strips, parts = tl.program_id(0), tl.cdiv(width, BW), tl.cdiv(height, rows)
+    b, top, left = (program // strips // parts).to(tl.int64), program // strips % parts * rows, program % strips * BW
+    row, x = tl.arange(0, BH)[:, None], left + tl.arange(0, BW)[None, :]
+    free += b * steps[0]
+    above = tl.zeros((1, BW), tl.int32)
+    if MARGIN:
+        end = tl.minimum(top + margin, height)
+        for first in range(tl.maximum(top - margin - 1, 0), end, BH):
+            above += tl.sum(_marks_across(free, steps, first + row, left, end, width, margin, BW), 0, keep_dims=True)
+    for first in range(top, tl.minimum(top + rows, height), BH):
+        y = first + row
+        if MARGIN:
+            change = _marks_across(free, steps, y + margin, left, height, width, margin, BW)
+            change -= _marks_across(free, steps, y - margin - 1, left, height, width, margin, BW)
+            kept = above + tl.cumsum(change, 0) == 0
+            above += tl.sum(change, 0, keep_dims=True)
+        else:
+            kept = _marks(free, steps, y, x, height, width) == 0
+        inside = (y < height) & (x < width)
+        if covered is not None:
+            place = _at(covered + b * covered_steps[0], covered_steps[1], covered_steps[2], y, x)
+            kept &= tl.load(place, inside, other=0) != 0
+        tl.store(keep + (b * height + y) * width + x, kept, inside)
+
+
+def prepare_keep_pixels(free: Tensor, covered: Tensor | None, *, margin: int) -> Callable[..., Tensor]:
+    pairs, height, width = free.shape
+    margin = min(margin, max(height, width))
+    down, across = _tile(height, width, 4 * WARP_PIXELS)
+    rows = down * max(triton.cdiv(2 * margin, down), 2)  # so that reading the rows above is at most half of the work
+    mark = Launcher(
+        mark_kept,
+        (pairs * triton.cdiv(height, rows) * triton.cdiv(width, across),),
+        steps=broadcast_strides(free),
+        covered_steps=broadcast_strides(covered),
+        height=height,
+        width=width,
+        margin=margin,
+        rows=rows,
+        MARGIN=margin > 0,
+        BH=down,
+        BW=across,
+    )
+    new_keep = allocator(free, free.shape, torch.bool)
+
+    def launch(free: Tensor, covered: Tensor | None) -> Tensor:
+        keep = new_keep()
+        mark(free, covered, keep)
+        return keep
+
+    return launch
+
+
+class Inputs(NamedTuple):
+    """The tensors of `reference.weigh_roles`, or their strides."""
+
+    full: Any
+    members: Any
+    boxes: Any
+    keep: Any
+    known: Any
+
+
+@triton.jit
+def _weights(
+    given: tl.tuple,
+    steps: tl.tuple,
+    b: tl.tensor,
+    role: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    inside: tl.tensor,
+    MEMBERS: tl.constexpr,
+) -> tl.tensor:
+    """The role's weight on kept pixels: int32, unless it is soft."""
+    weight = inside.to(tl.int32)
+    if MEMBERS != "all":
+        plane = given.members + b * steps.members[0] + role * steps.members[1]
+        member = tl.load(_at(plane, steps.members[2], steps.members[3], y, x), inside, other=0)
+        if MEMBERS == "labels":
+            weight = (inside & (member == role)).to(tl.int32)
+        elif MEMBERS == "masks":
+            weight = (member != 0).to(tl.int32)
+        else:
+            weight = tl.where(member > 0, member, 0).to(given.full.dtype.element_ty)
+    if given.keep is not None:
+        kept = tl.load(_at(given.keep + b * steps.keep[0], steps.keep[1], steps.keep[2], y, x), inside, other=0)
+        weight = tl.where(kept != 0, weight, 0)
+    return weight
+
+
+@triton.jit
+def _sum_before(running: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """From running sums along rows: the sum of what lies left of each `column`, which may be outside the tile."""
+    last = tl.minimum(tl.maximum(column, 1), running.shape[1]) - 1
+    return tl.where(column > 0, tl.gather(running, last, 1), 0)
+
+
+@triton.jit
+def _weight_in_box(
+    given: tl.tuple,
+    steps: tl.tuple,
+    b: tl.tensor,
+    role: tl.tensor,
+    k: tl.tensor,
+    box: tl.tuple,
+    MEMBERS: tl.constexpr,
+    BH: tl.constexpr,
+    BW: tl.constexpr,
+) -> tl.tensor:
+    """For witnesses `k` (1,BK). Several share each tile, through its running sums, which is exact for integers."""
+    top, bottom, left, right = box
+    dtype: tl.constexpr = given.full.dtype.element_ty if MEMBERS == "weights" else tl.int32
+    total = tl.zeros((BH, BW if k.shape[1] == 1 else k.shape[1]), dtype)
+    for row in range(top, bottom, BH):
+        y = row + tl.arange(0, BH)[:, None]
+        if given.known is not None:
+            span = given.known + k.to(tl.int64) * steps.known[0] + y.to(tl.int64) * steps.known[1]
+            first = tl.load(span, y < bottom, other=0)
+            last = tl.maximum(tl.load(span + steps.known[2], y < bottom, other=0), first)
+        for column in range(left, right, BW):
+            x = column + tl.arange(0, BW)[None, :]
+            weight = _weights(given, steps, b, role, y, x, (y < bottom) & (x < right), MEMBERS)
+            if given.known is None:
+                total += weight
+            elif k.shape[1] == 1:
+                total += tl.where((x >= first) & (x < last), weight, 0)
+            else:
+                running = tl.cumsum(weight, 1)
+                total += _sum_before(running, last - column) - _sum_before(running, first - column)
+    total = tl.sum(total, 0, keep_dims=True)
+    if k.shape[1] == 1:
+        total = tl.sum(total, 1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def _edge(index: tl.tensor, size: int, parts: int) -> tl.tensor:
+    return (index * size // parts).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["count"])
+def weigh_boxes(
+    given: tl.tuple,
+    support: tl.tensor,
+    pixels: tl.tensor,
+    steps: tl.tuple,
+    cells: tl.tuple,
+    count: int,
+    roles: int,
+    height: int,
+    width: int,
+    min_support: tl.float64,
+    MEMBERS: tl.constexpr,
+    BK: tl.constexpr,
+    ROLE_BH: tl.constexpr,
+    ROLE_BW: tl.constexpr,
+    BAND_BH: tl.constexpr,
+    BAND_BW: tl.constexpr,
+) -> None:
+    """A program takes BK witnesses of one pair, and either one band of rows or one role."""
+    program, bands, groups = tl.program_id(0).to(tl.int64), tl.cdiv(height, BAND), tl.cdiv(count, BK)
+    job, group, b = program % (bands + roles), program // (bands + roles) % groups, program // (bands + roles) // groups
+    witness = group * BK + tl.arange(0, BK)[None, :]
+    k = tl.minimum(witness, count - 1)
+    if job < bands:
+        start = job.to(tl.int32) * BAND
+        band = start, tl.minimum(start + BAND, height), tl.zeros((), tl.int32), width
+        audited = _weight_in_box(given, steps, b, job, k, band, "all", BAND_BH, BAND_BW)
+        tl.store(pixels + (b * count + k) * bands + job, audited, witness < count)
+    else:
+        role = job - bands
+        if cells is not None:
+            row, column = role // cells[1], role % cells[1]
+            top, bottom = _edge(row, height, cells[0]), _edge(row + 1, height, cells[0])
+            left, right = _edge(column, width, cells[1]), _edge(column + 1, width, cells[1])
+        else:
+            edges, step = given.boxes + b * steps.boxes[0] + role * steps.boxes[1], steps.boxes[2]
+            top, bottom = tl.maximum(tl.load(edges), 0), tl.minimum(tl.load(edges + step), height)
+            left, right = tl.maximum(tl.load(edges + 2 * step), 0), tl.minimum(tl.load(edges + 3 * step), width)
+        full = tl.load(given.full + b * steps.full[0] + role * steps.full[1])
+        box = top, bottom, left, right
+        weight = _weight_in_box(given, steps, b, role, k, box, MEMBERS, ROLE_BH, ROLE_BW).to(full.dtype)
+        divisor = tl.where(weight > 0, tl.maximum(weight, tl.full((), min_support, full.dtype) * full), 0)
+        tl.store(support + (b * count + k) * roles + role, divisor, witness < count)
+
+
+def prepare_weigh_roles(
+    full: Tensor,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    known: Tensor | None,
+    *,
+    grid: Sequence[int],
+    min_support: float,
+) -> Callable[..., Weights]:
+    shapes = reference.allocate_weights(full, members, boxes, keep, known)
+    (pairs, count, roles), bands, (height, width) = shapes.support.shape, shapes.pixels.shape[2], members.shape[-2:]
+    kind = "labels" if members.dim() == 3 else "weights" if members.is_floating_point() else "masks"
+    parts = grid or [math.isqrt(roles)] * 2
+    box = triton.cdiv(height, parts[0]), triton.cdiv(width, parts[1])
+    # A band may take many more tiles than a role, since there are few bands.
+    busiest = max(math.prod(box) // 4, min(height, reference.BAND) * width // 16)
+    warps = min(triton.next_power_of_2(triton.cdiv(busiest, WARP_PIXELS)), 8)
+    role_tile = _tile(*box, warps * WARP_PIXELS)
+    band_tile = _tile(min(height, reference.BAND), width, warps * WARP_PIXELS)
+    together = 1 if kind == "weights" else min(triton.next_power_of_2(count), role_tile[1], 32)
+    steps = Inputs(*map(broadcast_strides, (full, members, boxes, keep, known)))
+    weigh = Launcher(
+        weigh_boxes,
+        (pairs * triton.cdiv(count, together) * (bands + roles),),
+        steps=steps._replace(members=member_strides(members)),
+        cells=tuple(grid) or None,
+        count=count,
+        roles=roles,
+        height=height,
+        width=width,
+        min_support=float(min_support),
+        MEMBERS="all" if grid else kind,
+        BK=together,
+        ROLE_BH=role_tile[0],
+        ROLE_BW=role_tile[1],
+        BAND_BH=band_tile[0],
+        BAND_BW=band_tile[1],
+        num_warps=warps,
+    )
+    new_support, new_pixels = (allocator(each, each.shape) for each in shapes)
+
+    def launch(*tensors: Tensor | None) -> Weights:
+        support, pixels = new_support(), new_pixels()
+        weigh(Inputs(*tensors), support, pixels)
+        return Weights(support, pixels)
+
+    return launch

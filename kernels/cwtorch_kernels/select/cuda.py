@@ -11,7 +11,7 @@ from cwtorch_kernels.launch import Launcher, allocator, broadcast_strides
 from cwtorch_kernels.select.cuda_miniature import describe_source
 from cwtorch_kernels.select.cuda_pairs import NOTES, Extras, Summary, decide_pairs
 from cwtorch_kernels.select.cuda_rows import name_roles, summarise_rows
-from cwtorch_kernels.select.cuda_tables import MOST_ROLES, TILE_CELLS, WARP_CELLS, Table, describe, tile_for
+from cwtorch_kernels.select.cuda_tables import MOST_ROLES, TILE_CELLS, WARP_CELLS, Table, describe, exceptions_argument, tile_for
 from cwtorch_kernels.select.cuda_totals import add_pairs
 from cwtorch_kernels.select.fields import Packed, Packing, Selection
 
@@ -43,7 +43,7 @@ def prepare_select_witness(
     shared = {
         **describe(Table(costs, support, pixels, least_pixels, allowed)),
         "at": Selection(**{name: field.offset for name, field in packing.fields.items()}),  # type: ignore[arg-type]
-        "exceptions": exceptions,
+        "exceptions": exceptions_argument(exceptions),
         "threshold": float(threshold),
     }
     wanted = {"DIAGNOSTICS": diagnostics, "LOCATE": locate}
@@ -88,7 +88,7 @@ def _by_rows(
     new_notes = allocator(costs, (pairs, count, NOTES.value), torch.int32)
 
     def tolerant(values: Tensor) -> Tensor:
-        rank = shared["exceptions"] + 1
+        rank = int(shared["exceptions"]) + 1
         return values.amax(-1) if rank == 1 else values.topk(rank, sorted=False).values.amin(-1)
 
     def launch(*tensors: Any) -> Packed:

@@ -17,7 +17,6 @@ from cwtorch_kernels.select.cuda_tables import (
     count_roles,
     first_least,
     is_allowed,
-    is_negative,
     lower,
     magnitudes,
     own_pairs,
@@ -68,7 +67,7 @@ def _store(block: tl.tensor, offset: int, place: tl.tensor, values: tl.tensor, m
 
 @triton.jit
 def evidence_against(
-    sizes: tl.tensor, active: tl.tensor, broken: tl.tensor, requested: tl.tensor, exceptions: int, before: tl.tensor
+    sizes: tl.tensor, active: tl.tensor, broken: tl.tensor, requested: tl.tensor, exceptions: tl.tensor, before: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """`reference.certificate`, for rows that had `before` costly cells in earlier tiles; and this tile's costly cells."""
     costly = active & (sizes >= tl.where(broken, INF, requested))
@@ -114,7 +113,7 @@ def decide_pairs(
     count: int,
     roles: int,
     bands: int,
-    exceptions: int,
+    exceptions: tl.tensor,
     area: tl.int64,
     threshold: tl.float64,
     MINIATURE: tl.constexpr,
@@ -135,7 +134,7 @@ def decide_pairs(
     asked_grades, asked_witnesses, asked_seen, most_seen = grades, witnesses, witnesses, witnesses
     repairs, floors = witnesses + roles, tl.full((BB, BQ, BM), INF, real)
     some_allowed, some_usable = tl.zeros((BB, BQ, 1), tl.int1), tl.zeros((BB, BQ, 1), tl.int1)
-    negative = tl.zeros((BB, BQ, BM), tl.int1)
+    lowest = tl.zeros((BB, BQ, BM), real)  # of the finite costs
     for first in range(0, count, BQ):
         q = witnesses_from(first, count, BQ)[0]
         if summary is None:
@@ -144,14 +143,14 @@ def decide_pairs(
             sizes = magnitudes(costs)
             broken, over = tl.max(sizes, 2, keep_dims=True) == INF, count_roles(sizes > limit)
             own = tolerant(sizes, exceptions)
-            negative |= is_negative(costs)
+            lowest = tl.minimum(lowest, tl.where(tl.abs(costs) < INF, costs, 0))
             floors = tl.minimum(floors, tl.where(usable, sizes, INF))
         else:
             notes = summary.notes + (b * count + q) * NOTES
             usable, seen = tl.load(notes + USABLE) != 0, tl.load(notes + SEEN)
             broken, over = tl.load(notes + BROKEN) != 0, tl.load(notes + OVER)
             own = tl.load(summary.grades + b * count + q)
-            negative |= tl.load(notes + NEGATIVE) != 0
+            lowest -= tl.load(notes + NEGATIVE).to(real)
         allowed = is_allowed(table, steps, b, q)
         own = tl.where(usable & ~broken, own, INF)
         asked = tl.where(allowed, own, INF)
@@ -167,7 +166,7 @@ def decide_pairs(
     if extras.reasons is not None:
         reason = tl.load(extras.reasons + b * extra_steps.reasons[0]).to(tl.int32)
     reason = _first_reason(reason, ~any_of(some_allowed, 1), UNKNOWN_ACTION)
-    reason = _first_reason(reason, any_of(any_of(negative, 2), 1), OUT_OF_RANGE)
+    reason = _first_reason(reason, any_of(any_of(lowest < 0, 2), 1), OUT_OF_RANGE)
     if source is not None:
         reason = _first_reason(reason, is_miniature(source, picture, b, MINIATURE, BS), RANGE_TOO_WIDE)
     reason = _first_reason(reason, ~any_of(some_usable, 1), NOTHING_TO_AUDIT)
@@ -224,7 +223,7 @@ def _certificate(
     count: int,
     roles: int,
     bands: int,
-    exceptions: int,
+    exceptions: tl.tensor,
     BQ: tl.constexpr,
 ) -> tl.tensor:
     proof = tl.zeros((b.shape[0], BQ, role.shape[2]), tl.int1)

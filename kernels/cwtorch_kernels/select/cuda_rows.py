@@ -46,7 +46,7 @@ def summarise_rows(
     count: int,
     roles: int,
     bands: int,
-    exceptions: int,
+    exceptions: tl.tensor,
     threshold: tl.float64,
     BM: tl.constexpr,
 ) -> None:
@@ -90,7 +90,7 @@ def name_roles(
     count: int,
     roles: int,
     bands: int,
-    exceptions: int,
+    exceptions: tl.tensor,
     threshold: tl.float64,
     DIAGNOSTICS: tl.constexpr,
     LOCATE: tl.constexpr,

@@ -40,6 +40,11 @@ def describe(table: Table) -> dict[str, Any]:
     return {"steps": Table(*map(broadcast_strides, table)), "count": count, "roles": roles, "bands": bands}
 
 
+def exceptions_argument(exceptions: int) -> Any:
+    """With none, a constant, which leaves out the code for order statistics. All other numbers share one kernel."""
+    return exceptions or tl.constexpr(0)
+
+
 def tile_for(costs: Tensor, *, one_pair: bool = False) -> dict[str, int]:
     """BB, BQ, BM and `num_warps`, for rows of at most `MOST_ROLES`."""
     pairs, count, roles = costs.shape
@@ -125,7 +130,7 @@ def is_allowed(table: tl.tuple, steps: tl.tuple, b: tl.tensor, q: tl.tensor) -> 
 
 @triton.jit
 def usable_witnesses(
-    table: tl.tuple, steps: tl.tuple, b: tl.tensor, q: tl.tensor, active_roles: tl.tensor, exceptions: int, bands: int
+    table: tl.tuple, steps: tl.tuple, b: tl.tensor, q: tl.tensor, active_roles: tl.tensor, exceptions: tl.tensor, bands: int
 ) -> tuple[tl.tensor, tl.tensor]:
     """As in the reference; and each witness's audited pixels, or 0 if they were not counted."""
     seen = tl.zeros((b.shape[0], q.shape[1], 1), tl.int32)
@@ -143,7 +148,7 @@ def usable_witnesses(
 
 
 @triton.jit
-def tolerant(values: tl.tensor, exceptions: int) -> tl.tensor:
+def tolerant(values: tl.tensor, exceptions: tl.tensor) -> tl.tensor:
     """The (s+1)-th largest of each row of `magnitudes`."""
     found = tl.max(values, 2, keep_dims=True)
     if exceptions <= MOST_PEELED:

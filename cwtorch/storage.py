@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.io.outputs import PathLike, replacing, saved
+from cwtorch.io.outputs import PathLike, atomic
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 """From the configuration of one format version to that of the next."""
@@ -35,7 +35,7 @@ def save(path: PathLike, kind: str, version: int, config: Mapping[str, Any], ten
     config = json.loads(json.dumps(config))
     header = {"kind": kind, "version": version, "config": config, "sha256": fingerprint(config, tensors)}
     packed = {name: _packed(tensor.detach().cpu()) for name, tensor in tensors.items()}
-    with replacing(path, saved(kind)) as draft:
+    with atomic(path) as draft:
         draft.write_bytes(safetensors.torch.save(packed, {"cwtorch": json.dumps(header)}))
 
 

@@ -257,7 +257,7 @@ class Auditor(torch.nn.Module):
         return storage.fingerprint(*self.state())
 
     def save(self, path: PathLike) -> None:
-        """Write a safetensors file, whole or not at all. It replaces only a saved auditor."""
+        """Write a safetensors file, whole or not at all."""
         storage.save(path, "auditor", saving.FORMAT, *self.state())
 
     @classmethod

@@ -41,6 +41,7 @@ def regional_costs(
         min_support: a role's divisor is at least this share of its full weight.
         sync: whether values may be read on the host. If not, a pair far out of range gets NaN, not an error.
 
+    >>> import torch
     >>> from cwtorch import grid
     >>> edited = torch.tensor([[[[0.0, 0.0, 0.5, 0.5]]]])
     >>> regional_costs(edited, torch.zeros(1, 1, 1, 1, 4), grid(1, 2))

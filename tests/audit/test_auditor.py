@@ -10,15 +10,11 @@ import torch
 
 import cwtorch as cw
 from cwtorch import storage
+from tests.verdicts import assert_same
 
 TRANSFORMS = {"same": lambda x: x, "dim": lambda x: x / 2}
 SOURCE, EDITED = torch.rand(2, 5, 3, 12, 16, generator=torch.Generator().manual_seed(0))
 AUDITOR = cw.Auditor(cw.atlas.shifts(1), cw.grid(2, 2), threshold=0.4)
-
-
-def assert_same(first, second):
-    for field in dataclasses.fields(first):
-        torch.testing.assert_close(getattr(first, field.name), getattr(second, field.name), rtol=0, atol=0)
 
 
 def test_a_large_batch_is_chunked_with_its_roles_masks_and_actions(monkeypatch):
@@ -28,8 +24,8 @@ def test_a_large_batch_is_chunked_with_its_roles_masks_and_actions(monkeypatch):
     roles = cw.Roles.from_labels(torch.randint(0, 3, (5, 12, 16)))
     options = {"roles": roles, "free": torch.rand(5, 12, 16) < 0.3, "action": [0, 1, 2, 1, 0]}
     whole = auditor(SOURCE, EDITED, **options)
-    monkeypatch.setitem(cw.audit.batch.CHUNK_VALUES, "cpu", 2 * 3 * 12 * 16)
-    assert_same(auditor(SOURCE, EDITED, **options), whole)
+    monkeypatch.setitem(cw.audit.evaluate.base.CHUNK_VALUES, "cpu", 2 * 3 * 12 * 16)
+    assert_same(copy.deepcopy(auditor)(SOURCE, EDITED, **options), whole)
     assert sizes == [5, 2, 2, 1]
 
 
@@ -126,6 +122,7 @@ def test_a_format_1_file_opens_whole():
         auditor.free_margin,
     )
     assert settings == ("mae", 1, 1.0, (-1, 1), 0.5, 2)
+    assert auditor.min_audited == AUDITOR.min_audited
     source = torch.tensor([[[[1.0, 0, 0, 0], [1, 0, 0, 0]]]])
     assert auditor.costs(source, source).tolist() == [[[0, 0], [1.5, 0]]]
 
@@ -138,7 +135,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(cw.InputError, match=r"auditor is damaged.*restore"):
             cw.Auditor.load(path)
-    for kind, version, message in [("model", 1, "holds a saved model"), ("auditor", 2, "version 2.*Upgrade")]:
+    for kind, version, message in [("model", 1, "holds a saved model"), ("auditor", 3, "version 3.*Upgrade")]:
         storage.save(path, kind, version, {}, {})
         with pytest.raises(cw.InputError, match=message):
             cw.Auditor.load(path)
@@ -167,6 +164,10 @@ def test_load_checks_the_names_of_transforms(tmp_path):
 BAD_INPUT = {
     r"source was a float32 tensor of shape \(3, 12, 16\).*\[None\]": lambda: AUDITOR(SOURCE[0], EDITED[0]),
     "edited was a ndarray": lambda: AUDITOR(SOURCE, EDITED.numpy()),
+    "edited was a sparse": lambda: AUDITOR(SOURCE, EDITED.to_sparse()),
+    "65,025 witnesses and 16,384 roles": lambda: cw.Auditor(cw.atlas.shifts(127), cw.grid(128), threshold=1)(
+        *torch.rand(2, 1, 1, 256, 256)
+    ),
     "edited was a bool": lambda: AUDITOR(SOURCE, EDITED > 0),
     r"source has shape \(5, 3, 12, 16\) and edited has \(4,": lambda: AUDITOR(SOURCE, EDITED[:4]),
     "source is on meta and edited is on cpu": lambda: AUDITOR(SOURCE.to("meta"), EDITED),

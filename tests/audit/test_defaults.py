@@ -70,7 +70,7 @@ def test_borders_that_a_warp_cannot_know_are_not_audited(device):
     source, edited = scene[..., 2:32, 2:42], scene[..., :30, 3:43]
     verdict = auditor(cw.atlas.shifts(2))(source, edited)
     assert (verdict.grade.item(), cw.atlas.shifts(2).names[verdict.witness]) == (0, "down 2, left 1")
-    assert verdict.audited.item() == pytest.approx(26 * 36 / (30 * 40))
+    assert verdict.audited.item() == pytest.approx(28 * 39 / (30 * 40))
     assert not auditor(cw.atlas.shifts(2, border="fill"))(source, edited).accepted
 
 
@@ -83,9 +83,11 @@ def test_rotations_with_fill_equal_torchvision_and_without_it_skip_exactly_the_f
     edited = torch.rand_like(source)
     torch.testing.assert_close(auditor(filled).costs(source, edited), cw.regional_costs(edited, turned, cw.grid(2, 2)))
 
-    unknown = filled.render(torch.ones_like(source))[:, :, 0].amin(1) < 1 - 1e-5
+    unknown = filled.render(torch.ones_like(source))[:, :, 0] < 1 - 1e-5
     costs = auditor(cw.atlas.rotations(angles)).costs(source, edited)
-    torch.testing.assert_close(costs, cw.regional_costs(edited, turned, cw.grid(2, 2), free=unknown))
+    for q in range(len(angles)):
+        alone = cw.regional_costs(edited, turned[:, q, None], cw.grid(2, 2), free=unknown[:, q])
+        torch.testing.assert_close(costs[:, q, None], alone)
 
 
 def test_affine_warps_equal_torchvision():

@@ -31,6 +31,7 @@ CASES = {
         "max",
         "labels",
     ),
+    "shifts": (cw.atlas.shifts([(0, 0), (0, 13), (5, -6)]), "mae", "labels"),
     "structural": (cw.atlas.stored(), "dssim", "grid"),
 }
 
@@ -49,12 +50,13 @@ def test_agrees_with_the_auditor_even_at_the_threshold(case, asked, device, monk
     if asked:
         options |= {"action": torch.randint(3, (N0,)), "free": torch.rand(N0, 12, 14, device=device) < 0.2}
         options["free"][0] = True
-        auditor.action_thresholds = dict(zip(atlas.actions or "012", [1.0, 0.5, 2.0], strict=True))
+    by_action = dict(zip(atlas.actions or "012", [1.0, 0.5, 2.0], strict=True)) if asked else None
+    auditor.action_thresholds = by_action
     verdict = every_pair(auditor, sources, candidates, **options)
     grades = (verdict.requested if asked else verdict.grade).view(N0, N1).cpu()
     edge = grades.flatten().sort().values[40]
     for threshold in (edge, edge.nextafter(torch.tensor(0.0))):
-        auditor.threshold = float(threshold)
+        auditor.threshold, auditor.action_thresholds = float(threshold), by_action
         relation = cw.project(auditor, sources, candidates, range(N0), range(N1), states=(N0, N1), **options)
         assert torch.equal(relation.mask, grades <= threshold)
 

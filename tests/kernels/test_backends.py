@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cwtorch_kernels import selfcheck
-from cwtorch_kernels.boxes.reference import label_boxes
-from cwtorch_kernels.certify.reference import certify
-from cwtorch_kernels.costs.reference import costs
+from cwtorch_kernels.boxes.op import LABEL_BOXES
+from cwtorch_kernels.costs.op import ROLE_COSTS, flattened
+from cwtorch_kernels.inputs import Comparison, Layout, Scope, Witnesses
+from cwtorch_kernels.select.fields import Selection
+from cwtorch_kernels.select.op import SELECT_WITNESS
 from tests import oracles
 
 KERNELS = {"numba": ("cpu", torch.device("cpu"))}
@@ -23,11 +25,15 @@ if os.environ.get("TRITON_INTERPRET"):
 every_backend = pytest.mark.parametrize("backend", ["reference", *KERNELS])
 
 
-def run(backend, op, *arguments):
-    if backend == "reference":
-        return op(*arguments)
-    result = selfcheck.Problem("", op, arguments).on(*KERNELS[backend])
-    return result.cpu() if isinstance(result, torch.Tensor) else [each.cpu() for each in result]
+def run(backend, op, *tensors, **constants):
+    return selfcheck.Problem("", op, tensors, constants).on(*KERNELS.get(backend, (None, torch.device("cpu"))))
+
+
+def select(backend, table, *, threshold, exceptions, allowed=None, active=None):
+    support = None if active is None else active[:, None].to(table.dtype)
+    constants = {"threshold": threshold, "exceptions": exceptions, "diagnostics": True, "locate": True}
+    tensors = table, support, None, None, allowed, None, None, None, None
+    return Selection(*run(backend, SELECT_WITNESS, *tensors, **constants, area=1, miniature=()))
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -54,17 +60,20 @@ def selections(draw):
 @given(selection=selections())
 def test_selection_equals_brute_force(backend, selection):
     table, allowed, active, threshold, exceptions = selection
-    tensors = [torch.tensor([each]) for each in (table, allowed, active)]
-    found = [field[0].tolist() for field in run(backend, certify, *tensors, None, threshold, exceptions, True)]
-    grade, witness, requested, chosen, accepted, certificate, valid, local, repair, blocked = found
+    flags = {"allowed": torch.tensor([allowed]), "active": torch.tensor([active])}
+    found = select(backend, torch.tensor([table]), threshold=threshold, exceptions=exceptions, **flags)
+    grade, witness, requested, chosen, accepted, valid, _, _, certificate, local, repair, blocked, cell, _ = (
+        field[0].tolist() for field in found
+    )
     roles, asked = np.flatnonzero(active).tolist(), np.flatnonzero(allowed).tolist()
 
     overall = oracles.tolerant_grade(table, roles, exceptions)
-    assert valid == (len(roles) > exceptions and overall[0] < math.inf)
+    assert valid == (len(roles) > exceptions and overall[0] < math.inf and any(allowed))
     if not valid:
         assert (grade, requested, local, accepted, repair) == (math.inf, math.inf, math.inf, False, len(active))
         return
     assert (grade, witness) == overall
+    assert cell == witness * len(active) + next(role for role in roles if table[witness][role] == grade)
     assert (requested, chosen) == oracles.tolerant_grade(table, roles, exceptions, asked)
     assert accepted == (requested <= threshold)
     assert local == oracles.local_score(table, roles, exceptions)
@@ -84,54 +93,37 @@ def test_the_construction_of_theorem_3_needs_every_role(backend, count, exceptio
     table = 0.25 + 0.5 * torch.eye(count).repeat_interleave(exceptions + 1, 1)
     roles = count * (exceptions + 1)
     active = torch.cat([torch.ones(1, roles), 1 - torch.eye(roles)]).bool()
-    found = run(backend, certify, table.repeat(roles + 1, 1, 1), None, active, None, 0.5, exceptions, True)
-    assert found[0][0] == 0.75
-    assert found[5][0].all()
-    assert (found[0][1:] == 0.25).all() or roles == 1
+    found = select(backend, table.repeat(roles + 1, 1, 1), threshold=0.5, exceptions=exceptions, active=active)
+    assert found.grade[0] == 0.75
+    assert found.certificate[0].all()
+    assert (found.grade[1:] == 0.25).all() or roles == 1
 
 
 @every_backend
 @pytest.mark.parametrize("exceptions", [0, 1, 8, 9, 300, 698, 699])
 def test_any_number_of_exceptions_selects_that_order_statistic(backend, exceptions):
     table = torch.stack([torch.rand(2, 700), (5 * torch.rand(2, 700)).floor(), (80 * torch.rand(2, 700) - 60).exp()])
-    found = run(backend, certify, table, None, None, None, 0.5, exceptions, True)
-    assert found[0].tolist() == np.sort(table.numpy())[..., -1 - exceptions].min(1).tolist()
-    assert found[7].tolist() == np.sort(table.numpy().min(1))[:, -1 - exceptions].tolist()
+    found = select(backend, table, threshold=0.5, exceptions=exceptions)
+    assert found.grade.tolist() == np.sort(table.numpy())[..., -1 - exceptions].min(1).tolist()
+    assert found.local.tolist() == np.sort(table.numpy().min(1))[:, -1 - exceptions].tolist()
 
 
 @every_backend
 @pytest.mark.parametrize(("count", "height", "width"), [(1, 1, 1), (3, 5, 17), (40, 12, 16)])
 def test_scattered_labels_give_the_costs_of_brute_force(backend, count, height, width):
     labels = torch.randint(-1, count, (2, height, width), dtype=torch.int32)
-    found = run(backend, label_boxes, labels, count)
+    (found,) = run(backend, LABEL_BOXES, labels, count=count)
     masks = (labels[:, None] == torch.arange(count)[:, None, None]).numpy()
     for b, m in np.ndindex(2, count):
         ys, xs = masks[b, m].nonzero()
         box = [ys.min(), ys.max() + 1, xs.min(), xs.max() + 1, len(ys)] if len(ys) else [height, 0, width, 0, 0]
         assert found[b, m].tolist() == box
 
-    edited, witnesses, support = (
-        torch.rand(2, 3, height, width),
-        torch.rand(2, 2, 3, height, width),
-        found[..., 4].clamp(min=1).float(),
-    )
-    arguments = (
-        edited,
-        witnesses,
-        None,
-        labels,
-        found[..., :4],
-        labels >= 0,
-        support,
-        None,
-        "rmse",
-        False,
-        False,
-        [1.0, 0.0, 0.0, 1.0],
-    )
-    np.testing.assert_allclose(
-        run(backend, costs, *arguments)[0], oracles.regional_costs(edited, witnesses, masks), atol=1e-6
-    )
+    edited, witnesses = torch.rand(2, 3, height, width), torch.rand(2, 2, 3, height, width)
+    scope = Scope(Layout(labels, found[..., :4].contiguous(), ()), labels >= 0, None, found[:, None, :, 4].float())
+    tensors, constants = flattened(Comparison(edited, Witnesses(witnesses), scope, "rmse"))
+    (costs,) = run(backend, ROLE_COSTS, *tensors, **constants, check_range=True)
+    np.testing.assert_allclose(costs, oracles.regional_costs(edited, witnesses, masks), atol=1e-6)
 
 
 def test_check_command_passes_here(cli):
@@ -142,7 +134,9 @@ def test_check_command_passes_here(cli):
 
 
 def test_check_command_notices_a_wrong_kernel(cli, monkeypatch):
-    monkeypatch.setattr("cwtorch_kernels.boxes.cpu.label_boxes", lambda *arguments: label_boxes(*arguments) + 1)
+    monkeypatch.setattr(
+        "cwtorch_kernels.boxes.cpu.label_boxes", lambda labels, count: LABEL_BOXES.reference(labels, count) + 1
+    )
     code, out, _ = cli("check", "--device", "cpu")
     assert (code, out.count("FAILED")) == (1, 1)
     assert cli("check", "--device", "tpu")[0] == 2

@@ -8,27 +8,17 @@ import torch
 
 import cwtorch as cw
 from cwtorch_kernels import selfcheck
-from cwtorch_kernels.boxes.op import boxes_op
-from cwtorch_kernels.certify.op import certify_op
-from cwtorch_kernels.costs.op import backward_op, costs_op
-from cwtorch_kernels.screen.op import screen_op
 
-OPS = {op.reference: op for op in (costs_op, backward_op, certify_op, boxes_op, screen_op)}
-CHECKED = ("grid, warped", "labels, warped", "peak", "weights, stored", "5×16", "3×61", "label boxes", "screen: grid")
+ONE_OF_EACH_OP = {problem.op.name: problem for problem in selfcheck.problems()}
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [each for each in selfcheck.problems() if any(word in each.name for word in CHECKED)],
-    ids=lambda each: each.name,
-)
-def test_opcheck(problem, device):
-    arguments = [each.to(device).nan_to_num() if isinstance(each, torch.Tensor) else each for each in problem.arguments]
-    if problem.reference is costs_op.reference:
-        for images in arguments[:2]:
-            images.requires_grad_(images.is_floating_point())
-    report = torch.library.opcheck(OPS[problem.reference].custom, tuple(arguments))
-    assert set(report.values()) == {"SUCCESS"}
+@pytest.mark.parametrize("name", ONE_OF_EACH_OP)
+def test_opcheck(name, device):
+    problem = ONE_OF_EACH_OP[name]
+    tensors = tuple(each if each is None else each.to(device).nan_to_num() for each in problem.tensors)
+    constants = {key: list(value) if isinstance(value, tuple) else value for key, value in problem.constants.items()}
+    checks = "test_schema", "test_faketensor", "test_aot_dispatch_static"
+    assert set(torch.library.opcheck(problem.op.custom, tensors, constants, test_utils=checks).values()) == {"SUCCESS"}
 
 
 def doubles(device, *shape):

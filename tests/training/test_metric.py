@@ -13,7 +13,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.wrappers import Running
 
 import cwtorch as cw
-from cwtorch.training import AuditMetric, totals, unpadded
+from cwtorch.training import AuditMetric, unpadded
 
 OWN = {None: [0, 1, 2], "one": [0], "two": [1, 2]}
 TABLE = st.lists(st.lists(st.sampled_from([0, 0.125, 0.25, 0.5, 1]), min_size=4, max_size=4), min_size=3, max_size=3)
@@ -46,16 +46,27 @@ def by_hand(tables, exceptions, action):
 def test_equals_a_count_by_hand(images, device, batches, exceptions, action):
     atlas = cw.atlas.stored(["a", "b", "c"], ["one", "two", "two"])
     auditor = cw.Auditor(atlas, cw.grid(1, 4), exceptions=exceptions, threshold=0.25)
-    metric, plain = AuditMetric(auditor), torch.zeros(12, dtype=torch.float64, device=device)
+    metric, plain = AuditMetric(auditor), AuditMetric(auditor)
     for batch in batches:
         pair = images(torch.tensor([table for table, _ in batch], device=device).view(-1, 3, 4))
         keep = torch.tensor([kept for _, kept in batch], dtype=torch.bool, device=device)
         metric.update(*pair, action=action, keep=keep)
-        totals.in_torch(plain, auditor(*pair, action=action), keep)
+        plain.update(auditor(*pair, action=action), keep=keep)
     expected = by_hand([table for batch in batches for table, kept in batch if kept], exceptions, action)
     found = {**metric.compute(), "blocking": metric.compute()["blocking"]}
+    assert found.pop("nothing_to_audit") == 0
     torch.testing.assert_close(found, expected, equal_nan=True, check_device=False)
-    torch.testing.assert_close(plain, metric.totals)
+    torch.testing.assert_close(plain.totals, metric.totals)
+
+
+def test_a_pair_with_nothing_to_audit_is_counted_outside_the_rate(device):
+    metric = AuditMetric(cw.Auditor(cw.atlas.identity(), cw.grid(2), threshold=0.1))
+    source, free = torch.rand(3, 1, 16, 16, device=device), torch.zeros(3, 16, 16, device=device)
+    edited = source.clone()
+    free[0], edited[1] = 1, torch.nan
+    metric.update(source, edited, free=free)
+    found = metric.compute()
+    assert [found[name] for name in ("nothing_to_audit", "count", "invalid", "acceptance")] == [1, 2, 1, 0.5]
 
 
 def test_state_is_small_exact_and_stays_in_place(auditor, images):
@@ -69,7 +80,7 @@ def test_state_is_small_exact_and_stays_in_place(auditor, images):
     metric.update(witnesses, edited.requires_grad_())
     metric.update(auditor(witnesses, edited))
     assert metric.compute()["count"] == 771 and metric.totals is state and state.grad_fn is None
-    assert len(metric.metric_state) == 1 and state.shape == (12,)
+    assert len(metric.metric_state) == 1 and state.shape == (13,)
     assert metric(witnesses[:2], edited[:2])["count"] == 2 and metric.compute()["count"] == 773
     assert metric.totals is state
 
@@ -162,15 +173,17 @@ def test_persistent_sums_are_restored(auditor, images):
     metric.persistent(True)
     metric.update(*images(torch.ones(2, 3, 4)))
     saved = metric.state_dict()
-    bare = {"totals": metric.totals} | {name: value for name, value in saved.items() if name != "sums"}
-    for checkpoint in (saved, bare):
+    format_1 = {
+        "totals": torch.cat([metric.totals[:8], metric.totals[9:]]),
+        "auditor._extra_state": torch.tensor([0.25]),
+    }
+    for checkpoint in (saved, format_1):
         resumed = AuditMetric(auditor)
         resumed.load_state_dict(checkpoint)
         resumed.update(*images(torch.zeros(2, 3, 4)))
         assert resumed.compute()["acceptance"] == 0.5
 
 
-@pytest.mark.xfail(reason="the auditor's extra state is still required")
 @pytest.mark.parametrize("wrap", [AuditMetric, cw.training.WitnessLoss, lambda auditor: auditor])
 def test_an_earlier_checkpoint_loads_and_keeps_the_threshold(auditor, wrap):
     model = torch.nn.ModuleDict({"layer": torch.nn.Linear(2, 2)})

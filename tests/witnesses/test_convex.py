@@ -146,7 +146,7 @@ def test_a_repair_past_the_limit_is_a_range_that_holds_the_truth(monkeypatch):
     (basis, edited), auditor = lit(16, 14, 0.04), cw.Auditor(cw.atlas.mixtures(3), cw.grid(1, 14), threshold=0.05)
     mixed = (torch.randn(16, 3, 1, 1, 14).mul(0.4).softmax(1).repeat_interleave(4, 4) * basis).sum(1)
     edited[8:] = mixed[8:]  # a mixture for each role, so that conflicts need three roles
-    monkeypatch.setattr(cw.audit.engine, "REPAIR_SOLVES", 1)
+    monkeypatch.setattr(cw.audit.evaluate.convex, "REPAIR_SOLVES", 1)
     hurried = auditor(basis, edited)
     grades = [
         cw.Auditor(auditor.atlas, auditor.roles, exceptions=s, threshold=0.05)(basis, edited, False) for s in range(14)

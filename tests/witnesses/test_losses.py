@@ -1,5 +1,8 @@
 """The structural and feature losses, and the kernels behind the new ops."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +11,9 @@ from skimage.metrics import structural_similarity
 from torch.nn.functional import avg_pool2d, normalize
 
 import cwtorch as cw
-from cwtorch_kernels.features.op import feature_distance_op
-from cwtorch_kernels.gram.op import gram_op
-from cwtorch_kernels.ssim.op import backward_op, dissimilarity_op
+from cwtorch_kernels.features.op import FEATURE_DISTANCE
+from cwtorch_kernels.gram.op import GRAM
+from cwtorch_kernels.ssim.op import DISSIMILARITY, DISSIMILARITY_BACKWARD
 
 
 def small_network():
@@ -133,15 +136,47 @@ def test_the_backbone_is_frozen_and_checked_on_load(tmp_path):
         cw.regional_costs(edited, source[:, None], cw.grid(2), cw.FeatureDistance(torch.nn.Flatten()))
 
 
+@pytest.mark.parametrize("route", ["copy", "pickle", "another device"])
+def test_a_backbone_stays_frozen_wherever_it_goes(route):
+    loss = cw.FeatureDistance(small_network().train(), layers=["3"])  # after batch normalisation and dropout
+    edited, witnesses = torch.rand(4, 3, 8, 8), torch.rand(4, 1, 3, 8, 8)
+    expected = cw.regional_costs(edited, witnesses, cw.grid(2), loss)
+    if route == "another device":
+        loss._modules = {torch.device("meta"): loss._modules[edited.device]}  # so that the CPU needs a copy
+    else:
+        loss = copy.deepcopy(loss) if route == "copy" else pickle.loads(pickle.dumps(loss))
+    assert torch.equal(cw.regional_costs(edited, witnesses, cw.grid(2), loss), expected)
+    assert not any(each.training for each in loss._modules[edited.device].modules())
+
+
+class Permuted(torch.nn.Module):
+    def __init__(self, net, only_height=None):
+        super().__init__()
+        self.net, self.only_height = net, only_height
+
+    def forward(self, images):
+        assert self.only_height in (None, images.shape[2])
+        return [self.net(images).permute(0, 2, 3, 1).contiguous(), self.net(images)]
+
+
+@pytest.mark.parametrize(("size", "fixed"), [((12, 12), False), ((12, 20), False), ((16, 16), True), ((12, 20), True)])
+def test_feature_maps_may_have_their_channels_last(size, fixed):
+    net, edited, witnesses = small_network(), torch.rand(2, 3, *size), torch.rand(2, 1, 3, *size)
+    losses = cw.FeatureDistance(Permuted(net, size[0] if fixed else None)), cw.FeatureDistance(net)
+    torch.testing.assert_close(*(cw.regional_costs(edited, witnesses, cw.grid(2), loss) for loss in losses))
+
+
 def test_the_reference_gradient_of_dssim_is_that_of_autograd():
     edited, witnesses = (
         torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((1, 2, 7, 13), (1, 2, 2, 7, 13))
     )
     norms, slopes = (torch.rand(1, 7, 13) < 0.8).double(), torch.randn(1, 2, 7, 13, dtype=torch.float64)
     truth = torch.autograd.grad(
-        dissimilarity_op.reference(edited, witnesses, norms, [0, 2, -1, 3]), (edited, witnesses), slopes
+        DISSIMILARITY.reference(edited, witnesses, norms, [0, 2, -1, 3]), (edited, witnesses), slopes
     )
-    torch.testing.assert_close(backward_op.reference(slopes, edited, witnesses, norms, [0, 2, -1, 3], True), truth)
+    torch.testing.assert_close(
+        DISSIMILARITY_BACKWARD.reference(slopes, edited, witnesses, norms, [0, 2, -1, 3], True), truth
+    )
 
 
 def kernel_problems():
@@ -149,12 +184,12 @@ def kernel_problems():
     keep, labels = torch.rand(2, 41, 37) < 0.8, cw.Roles.from_labels(torch.randint(-1, 3, (2, 41, 37)), count=4)
     members, boxes, *_ = labels.layout(41, 37, edited.device)
     maps = torch.randn(2, 2, 7, 35, 33).relu() * (torch.rand(2, 2, 1, 35, 33) < 0.8)  # some vectors are silent
-    yield gram_op, (edited, basis, members, boxes, None, False, [0, 1, -1, 2]), 1e-10
-    yield gram_op, (edited, basis[:, 1:2], members, boxes, keep, True, [0, 2, 0, 1]), 1e-10
-    yield dissimilarity_op, (edited, basis, keep * (1 + 0.1 * torch.rand(2, 41, 37)), [0, 1, -1, 2]), 1e-3
+    yield GRAM, (edited, basis, members, boxes, None, False, [0, 1, -1, 2]), 1e-10
+    yield GRAM, (edited, basis[:, 1:2], members, boxes, keep, True, [0, 2, 0, 1]), 1e-10
+    yield DISSIMILARITY, (edited, basis, keep * (1 + 0.1 * torch.rand(2, 41, 37)), [0, 1, -1, 2]), 1e-3
     slopes, basis[1, 1, 0, 3, 3] = torch.randn(2, 4, 41, 37) * torch.tensor([1, 1, 0, 1])[:, None, None], torch.nan
-    yield backward_op, (slopes, edited, basis, keep.float(), [0, 1, -1, 2], True), 1e-4
-    yield feature_distance_op, tuple(maps), 1e-6
+    yield DISSIMILARITY_BACKWARD, (slopes, edited, basis, keep.float(), [0, 1, -1, 2], True), 1e-4
+    yield FEATURE_DISTANCE, tuple(maps), 1e-6
 
 
 @pytest.mark.parametrize("index", range(5))
@@ -162,5 +197,5 @@ def test_kernels_equal_their_references(device, index):
     op, arguments, tolerance = list(kernel_problems())[index]
     moved = [each.to(device) if isinstance(each, torch.Tensor) else each for each in arguments]
     options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "check_device": False}
-    torch.testing.assert_close(op(*moved), op.reference(*arguments), **options)
+    torch.testing.assert_close(op.custom(*moved), op.reference(*arguments), **options)
     torch.library.opcheck(op.custom, moved, test_utils=("test_schema", "test_faketensor"))

@@ -108,7 +108,7 @@ def test_strata_calibrate_by_action_save_and_load(tmp_path, monkeypatch):
     auditor.save(tmp_path / "a")
     with pytest.raises(cw.InputError, match="transforms"):
         cw.Auditor.load(tmp_path / "a")
-    monkeypatch.setitem(cw.audit.batch.CHUNK_VALUES, "cpu", 7 * 64)
+    monkeypatch.setitem(cw.audit.evaluate.base.CHUNK_VALUES, "cpu", 7 * 64)
     loaded = cw.Auditor.load(tmp_path / "a", bases)
     assert torch.equal(loaded(source, coherent, action=actions).parameters, verdict.parameters)
     assert loaded.fingerprint() == auditor.fingerprint()

@@ -8,32 +8,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cwtorch as cw
-from cwtorch.audit import engine, search
-from cwtorch.audit.costs import Comparison
+from cwtorch.audit.evaluate import pruned
 
 
-@pytest.fixture(params=["empty rounds skipped", "every round, as on a GPU"])
-def cells(monkeypatch, request):
-    """Makes small batches take the search, and counts the cells of each of its rounds."""
-    counts, costs = [], Comparison.costs
+@pytest.fixture
+def shares_read(monkeypatch):
+    """Makes small batches take the pruned route, and lists the share of the table that each round reads."""
+    shares, refine_costs = [], pruned.refine_costs
 
-    def counted(self, wanted=None):
-        counts.append(None if wanted is None else int(wanted.sum()))
-        return costs(self, wanted)
+    def counted(comparison, table, *, row_steps, **options):
+        shares.append(torch.where(row_steps > 0, 1 / row_steps, 0).mean().item())
+        refine_costs(comparison, table, row_steps=row_steps, **options)
 
-    monkeypatch.setattr(Comparison, "costs", counted)
-    monkeypatch.setattr(search, "pays", lambda *_: True)
-    if request.param != "empty rounds skipped":
-        monkeypatch.setattr(search, "_none", lambda flags: False)
-    return counts
+    monkeypatch.setattr(pruned, "refine_costs", counted)
+    monkeypatch.setattr(pruned, "should_prune", lambda *_: True)
+    monkeypatch.setattr(pruned, "LONG_STRIDE", 0)
+    return shares
 
 
 def assert_exact(auditor, source, edited, diagnostics, action=None, **options):
     verdict = auditor(source, edited, diagnostics, action=action, **options)
-    batch = auditor.batch(source, edited, action=action, **options)
-    costs, active = auditor.evidence(batch)[:2]
-    active = torch.ones_like(verdict.certificate) if active is None else active.expand_as(verdict.certificate)
-    full = cw.certify(costs, auditor.threshold, auditor.exceptions, batch.allowed, active, diagnostics=diagnostics)
+    evaluator, batch = auditor.prepare(source, edited, action=action, **options)
+    evidence, allowed = evaluator.evidence(batch), evaluator.allowed(batch)
+    costs = evidence.costs
+    active = None if evidence.support is None else (evidence.support > 0).any(1).expand_as(verdict.certificate)
+    full = cw.certify(costs, auditor.threshold, auditor.exceptions, allowed, active, diagnostics=diagnostics)
     for name in (
         "grade",
         "witness",
@@ -47,7 +46,7 @@ def assert_exact(auditor, source, edited, diagnostics, action=None, **options):
     ):
         torch.testing.assert_close(getattr(verdict, name), getattr(full, name), rtol=0, atol=0, msg=name)
     # The certificate's roles alone, at their true costs, give the grade.
-    alone = cw.certify(torch.where(verdict.certificate[:, None], costs, 0), 0, auditor.exceptions, batch.allowed)
+    alone = cw.certify(torch.where(verdict.certificate[:, None], costs, 0), 0, auditor.exceptions, allowed)
     deciding = "grade" if action is None else "requested"
     assert torch.equal(getattr(alone, deciding)[verdict.valid], getattr(verdict, deciding)[verdict.valid])
     assert verdict.certificate.sum(1).max() <= costs.shape[1] * (auditor.exceptions + 1)
@@ -62,10 +61,10 @@ def assert_exact(auditor, source, edited, diagnostics, action=None, **options):
     labelled=st.booleans(),
 )
 def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
-    cells, device, seed, exceptions, diagnostics, asked, labelled
+    shares_read, device, seed, exceptions, diagnostics, asked, labelled
 ):
     torch.manual_seed(seed)
-    cells.clear()
+    shares_read.clear()
     shape = (6, 9, 1, 4, 4)
     levels = torch.randint(0, 4, shape) * (torch.rand(shape) < torch.rand(6, 9, 1, 1, 1)) / 4
     witnesses = levels.repeat_interleave(18, 3).repeat_interleave(17, 4).repeat(1, 1, 3, 1, 1)
@@ -79,16 +78,16 @@ def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
     free = (torch.rand(6, 4, 4) < 0.3).repeat_interleave(18, 1).repeat_interleave(17, 2)
     action = torch.randint(0, 3, (6,)) if asked else None
     assert_exact(auditor, witnesses.to(device), edited.to(device), diagnostics, action, free=free.to(device))
-    assert cells[0] is None and 1 <= len(cells[1:-1]) <= 4  # the probe, the rounds, and the full table
+    assert len(shares_read) == pruned.ROUNDS
 
 
 @pytest.mark.parametrize("atlas", [cw.atlas.shifts(2), cw.atlas.rotations(range(-12, 13))], ids=["shifts", "rotations"])
-def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, device):
+def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, shares_read, device):
     source = torch.nn.functional.interpolate(torch.rand(2, 3, 40, 40, device=device), (130, 136), mode="bilinear")
     edited = (atlas.render(source)[:, 7] + 0.01 * torch.randn_like(source)).requires_grad_()
     verdict, full = assert_exact(cw.Auditor(atlas, cw.grid(8, 8), exceptions=1, threshold=0.02), source, edited, True)
     assert (verdict.witness.tolist(), verdict.accepted.tolist()) == ([7, 7], [True, True])
-    assert 0 < sum(cells[1:-1]) < 0.15 * 2 * 25 * 64
+    assert 0 < sum(shares_read) < 0.15
     torch.testing.assert_close(*(torch.autograd.grad(each.grade.sum(), edited) for each in (verdict, full)))
 
 
@@ -99,8 +98,11 @@ def test_a_coherent_edit_needs_few_cells_and_keeps_its_gradient(atlas, cells, de
 def test_the_search_is_chosen_only_where_it_can_skip_much(pairs, count, side, exceptions, chosen):
     auditor = cw.Auditor(cw.atlas.stored(), cw.grid(side, side), exceptions=exceptions)
     witnesses = torch.rand(count, 3, 256, 256).expand(pairs, -1, -1, -1, -1)
-    coherent, noise = (
-        engine.comparison_of(auditor, auditor.batch(witnesses, edit.expand(pairs, -1, -1, -1)))
-        for edit in (witnesses[0, 2], torch.rand(3, 256, 256))
-    )
-    assert (search.pays(coherent, exceptions), search.pays(noise, exceptions)) == (chosen, False)
+    assert isinstance(auditor.prepare(witnesses, witnesses[:, 2])[0], pruned.PrunedEvaluator) == chosen
+
+
+def test_a_batch_that_starts_like_noise_is_read_in_full(shares_read, monkeypatch):
+    monkeypatch.setattr(pruned, "LONG_STRIDE", 1 << 30)
+    auditor, witnesses = cw.Auditor(cw.atlas.stored(), cw.grid(2), threshold=0.1), torch.rand(4, 9, 3, 64, 64)
+    assert not auditor(witnesses, torch.rand(4, 3, 64, 64)).accepted.any() and not shares_read
+    assert auditor(witnesses, witnesses[:, 2].contiguous()).accepted.all() and shares_read

@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
+from types import GenericAlias, ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
@@ -155,12 +155,12 @@ class Op(Generic[R]):
         @wraps(reference)
         def flattened(*arguments: Any, **keywords: Any) -> Any:
             result = self._kernel(arguments, keywords)(*arguments)
-            return result if fields is None else [getattr(result, name).clone() for name in fields._fields]
+            return result if fields is None else tuple(getattr(result, name).clone() for name in fields._fields)
 
         if fields is not None:
-            vars(flattened)["__signature__"] = declared.replace(return_annotation=list[Tensor])
+            vars(flattened)["__signature__"] = declared.replace(return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields)))
         self.custom = torch.library.custom_op(f"cwtorch::{self.name}", flattened, mutates_args=mutates)
-        self.custom.register_fake(fake if fields is None else lambda *given, **named: list(fake(*given, **named)))
+        self.custom.register_fake(fake if fields is None else lambda *given, **named: tuple(fake(*given, **named)))
 
     def __call__(self, *tensors: Tensor | None, launches: Launches | None = None, **constants: Any) -> R:
         if launches is None:

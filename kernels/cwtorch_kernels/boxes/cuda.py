@@ -1,10 +1,13 @@
 """The Triton kernel for label boxes. Only the two ends of a horizontal run of one label touch its box."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from cwtorch_kernels.boxes.reference import blank
+from cwtorch_kernels.launch import Launcher
 
 BLOCK = 1024
 
@@ -27,8 +30,13 @@ def enclose(
     tl.atomic_add(box + 4, tl.where(ends, x + 1, 0) - tl.where(starts, x, 0), starts | ends, sem="relaxed")
 
 
-def label_boxes(labels: Tensor, count: int) -> Tensor:
-    labels, boxes = labels.contiguous(), blank(labels, count)
-    if size := labels.numel():
-        enclose[(triton.cdiv(size, BLOCK),)](labels, boxes, size, count, *labels.shape[1:], BLOCK=BLOCK)
-    return boxes
+def prepare_label_boxes(labels: Tensor, count: int) -> Callable[..., Tensor]:
+    size, (height, width) = labels.numel(), labels.shape[1:]
+    run = Launcher(enclose, (triton.cdiv(size, BLOCK),), size=size, count=count, height=height, width=width, BLOCK=BLOCK)
+
+    def launch(labels: Tensor) -> Tensor:
+        boxes = blank(labels, count)
+        run(labels.contiguous(), boxes)
+        return boxes
+
+    return launch

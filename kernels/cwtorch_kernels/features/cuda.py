@@ -1,10 +1,13 @@
 """The Triton kernel for feature distances. One program takes a block of places, and reads their channels twice."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cwtorch_kernels.features.reference import QUIET, allocate
+from cwtorch_kernels.features.reference import QUIET
+from cwtorch_kernels.launch import Launcher, allocator
 
 
 @triton.jit
@@ -17,10 +20,10 @@ def _tile(
 @triton.jit
 def directions(
     edit: tl.tensor,
-    e: tl.tuple,
     witness: tl.tensor,
-    w: tl.tuple,
     out: tl.tensor,
+    e: tl.tuple,
+    w: tl.tuple,
     size: tl.int64,
     channels: int,
     height: int,
@@ -47,15 +50,27 @@ def directions(
     tl.store(out + place, total / 4, place < size)
 
 
-def feature_distance(edit: Tensor, witness: Tensor) -> Tensor:
-    out = allocate(edit, witness)
-    if size := out.numel():
-        # A fused multiply-add would round the two products differently, and equal maps would not be at distance 0.
-        directions[(triton.cdiv(size, 64),)](
-            *(edit, edit.stride(), witness, witness.stride(), out, size, *edit.shape[1:]),
-            QUIET=QUIET,
-            BC=16,
-            BP=64,
-            enable_fp_fusion=False,
-        )
-    return out
+def prepare_feature_distance(edit: Tensor, witness: Tensor) -> Callable[..., Tensor]:
+    pairs, channels, height, width = edit.shape
+    size, new_out = pairs * height * width, allocator(edit, (pairs, height, width))
+    run = Launcher(
+        directions,
+        (triton.cdiv(size, 64),),
+        e=edit.stride(),
+        w=witness.stride(),
+        size=size,
+        channels=channels,
+        height=height,
+        width=width,
+        QUIET=QUIET,
+        BC=16,
+        BP=64,
+        enable_fp_fusion=False,  # it would round the two products differently, and equal maps would not give 0
+    )
+
+    def launch(edit: Tensor, witness: Tensor) -> Tensor:
+        out = new_out()
+        run(edit, witness, out)
+        return out
+
+    return launch

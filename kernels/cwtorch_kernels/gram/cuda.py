@@ -1,11 +1,14 @@
 """The Triton kernel for regional Gram matrices. One program sums a block of one matrix over its role's box."""
 
+from collections.abc import Callable, Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from cwtorch_kernels.dispatch import member_strides, strides
 from cwtorch_kernels.gram.reference import allocate
+from cwtorch_kernels.launch import Launcher, allocator
 
 PRODUCTS = 2048
 """float64 sums that a program holds: planes × planes × pixels."""
@@ -36,16 +39,16 @@ def _planes(
 @triton.jit
 def products(
     edited: tl.tensor,
-    e: tl.tuple,
     basis: tl.tensor,
-    w: tl.tuple,
     members: tl.tensor,
-    r: tl.tuple,
     boxes: tl.tensor,
-    box_stride: int,
     keep: tl.tensor,
-    k: tl.tuple,
     out: tl.tensor,
+    e: tl.tuple,
+    w: tl.tuple,
+    r: tl.tuple,
+    box_stride: int,
+    k: tl.tuple,
     count: int,
     planes: int,
     roles: int,
@@ -84,21 +87,41 @@ def products(
     )
 
 
-def gram(
-    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
-) -> Tensor:
-    out, boxes = allocate(edited, basis, members, boxes, keep, split), boxes.contiguous()
-    pairs, roles, groups, planes, _ = out.shape
+def prepare_gram(
+    edited: Tensor,
+    basis: Tensor,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    split: bool,
+    levels: Sequence[float],
+) -> Callable[..., Tensor]:
+    like = allocate(edited, basis, members, boxes, keep, split)
+    (pairs, roles, groups, planes, _), new_out = like.shape, allocator(like, like.shape)
     block = min(triton.next_power_of_2(planes), 8)
-    if pairs:
-        products[(pairs * roles * groups, *[triton.cdiv(planes, block)] * 2)](
-            *(edited, strides(edited), basis, strides(basis), members, member_strides(members)),
-            *(boxes, strides(boxes)[0], keep, strides(keep, 3), out),
-            *(basis.shape[1], planes, roles, groups, edited.shape[1] // groups),
-            LEVELS=tuple(map(float, levels)),
-            MASKS=members.dim() == 4,
-            BK=block,
-            BP=PRODUCTS // block**2,
-            num_warps=8,
-        )
-    return out
+    run = Launcher(
+        products,
+        (pairs * roles * groups, *[triton.cdiv(planes, block)] * 2),
+        e=strides(edited),
+        w=strides(basis),
+        r=member_strides(members),
+        box_stride=strides(boxes.contiguous())[0],
+        k=strides(keep, 3),
+        count=basis.shape[1],
+        planes=planes,
+        roles=roles,
+        groups=groups,
+        depth=edited.shape[1] // groups,
+        LEVELS=tuple(map(float, levels)),
+        MASKS=members.dim() == 4,
+        BK=block,
+        BP=PRODUCTS // block**2,
+        num_warps=8,
+    )
+
+    def launch(edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None) -> Tensor:
+        out = new_out()
+        run(edited, basis, members, boxes.contiguous(), keep, out)
+        return out
+
+    return launch

@@ -1,12 +1,13 @@
 """The Triton kernel for the all-pairs screen. One program takes a source and a tile of candidates."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cwtorch_kernels.dispatch import strides
-from cwtorch_kernels.screen.reference import blank
+from cwtorch_kernels.launch import Launcher, allocator
 
 TILE = 32
 
@@ -16,14 +17,14 @@ def compare(
     witnesses: tl.tensor,
     images: tl.tensor,
     members: tl.tensor,
-    member_stride: tl.int64,
     boxes: tl.tensor,
-    box_stride: int,
     keep: tl.tensor,
-    keep_stride: int,
     limits: tl.tensor,
     order: tl.tensor,
     states: tl.tensor,
+    member_stride: tl.int64,
+    box_stride: int,
+    keep_stride: int,
     count: int,
     channels: int,
     pixels: int,
@@ -77,31 +78,44 @@ def compare(
     tl.store(states + source * candidates + j, state.to(tl.uint8), j < candidates)
 
 
-def screen(
+def prepare_screen(
     witnesses: Tensor,
     candidates: Tensor,
     members: Tensor,
     boxes: Tensor,
     keep: Tensor | None,
-    limits: Tensor,
-    order: Tensor,
+    *_: Tensor,
     loss: str,
     exceptions: int,
-) -> Tensor:
-    states = blank(witnesses, candidates)
+) -> Callable[..., Tensor]:
     sources, count, channels, height, width = witnesses.shape
-    by_source = [None if each is None else each.contiguous() for each in (members, boxes, keep)]
-    if states.numel():
-        compare[(sources * triton.cdiv(len(candidates), TILE),)](
-            *(witnesses.contiguous(), candidates.contiguous()),
-            *(part for each in by_source for part in (each, strides(each, 1)[0])),
-            *(limits.contiguous(), order.contiguous(), states),
-            *(count, channels, height * width, width, len(candidates), boxes.shape[1], exceptions),
-            MASKS=members.dim() == 4,
-            LOSS=loss,
-            BN=TILE,
-            BP=32 if witnesses.dtype == torch.float64 else 64,
-            num_warps=8,
-            maxnreg=255,
-        )
-    return states
+    member_stride, box_stride, keep_stride = (
+        0 if each is None or len(each) == 1 else each[0].numel() for each in (members, boxes, keep)
+    )
+    run = Launcher(
+        compare,
+        (sources * triton.cdiv(len(candidates), TILE),),
+        member_stride=member_stride,
+        box_stride=box_stride,
+        keep_stride=keep_stride,
+        count=count,
+        channels=channels,
+        pixels=height * width,
+        width=width,
+        candidates=len(candidates),
+        roles=boxes.shape[1],
+        exceptions=exceptions,
+        MASKS=members.dim() == 4,
+        LOSS=loss,
+        BN=TILE,
+        BP=32 if witnesses.dtype == torch.float64 or loss == "max" else 64,  # more would spill registers
+        num_warps=8,
+    )
+    new_states = allocator(witnesses, (sources, len(candidates)), torch.uint8)
+
+    def launch(*tensors: Tensor | None) -> Tensor:
+        states = new_states()
+        run(*(None if each is None else each.contiguous() for each in tensors), states)
+        return states
+
+    return launch

@@ -12,7 +12,6 @@ from torch import Tensor
 from cwtorch_kernels.select import reference
 
 OFF_GRID = tl.constexpr(reference.OFF_GRID)
-GLANCE = tl.constexpr(32)
 
 
 def describe_source(source: Tensor | None, miniature: Sequence[float]) -> dict[str, Any]:
@@ -78,7 +77,7 @@ def is_miniature(
     source: tl.tensor, picture: tl.tuple, b: tl.tensor, MINIATURE: tl.constexpr, BS: tl.constexpr
 ) -> tl.tensor:
     """For pairs `b` (BB,1,1). The whole program scans each picture that the glance leaves in doubt."""
-    glance = _values(source, picture, b, tl.arange(0, GLANCE)[None, None, :])
+    glance = _values(source, picture, b, tl.arange(0, min(BS // b.shape[0], 32))[None, None, :])
     doubtful = tl.where(tl.max(_beyond_reach(glance, MINIATURE), 2, keep_dims=True) == 0, b, -1)
     found, pair = tl.zeros(b.shape, tl.int1), tl.max(doubtful)
     while pair >= 0:

@@ -49,12 +49,13 @@ def tile_for(costs: Tensor, *, one_pair: bool = False) -> dict[str, int]:
     """BB, BQ, BM and `num_warps`, for rows of at most `MOST_ROLES`."""
     pairs, count, roles = costs.shape
     across = max(triton.next_power_of_2(roles), 8)
+    wide = 2 if costs.dtype == torch.float64 else 1  # registers for a value
     if pairs >= PAIRS_A_WITNESS * count and not one_pair:  # within one warp, a reduction needs no shared memory
-        together, down = max(WARP_CELLS // across, 1), 1
+        together, down = max(WARP_CELLS // wide // across, 1), 1
     else:
-        cells = TILE_CELLS // 2 if costs.dtype == torch.float64 else TILE_CELLS
-        together, down = 1, max(min(triton.next_power_of_2(count), cells // across), 1)
-    return {"BB": together, "BQ": down, "BM": across, "num_warps": max(together * down * across // WARP_CELLS, 1)}
+        together, down = 1, max(min(triton.next_power_of_2(count), TILE_CELLS // wide // across), 1)
+    warps = min(max(together * down * across * wide // WARP_CELLS, 1), 16)
+    return {"BB": together, "BQ": down, "BM": across, "num_warps": warps}
 
 
 @triton.jit

@@ -4,6 +4,7 @@ The window is separable. One kernel blurs four planes (B,C,4,H,W) of one witness
 along columns as it reads them.
 """
 
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -12,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cwtorch_kernels.dispatch import strides
+from cwtorch_kernels.launch import Launcher, allocator
 from cwtorch_kernels.ssim import reference
 
 BLOCK, RADIUS, TAPS = tl.constexpr(256), tl.constexpr(reference.RADIUS), tl.constexpr(reference.TAPS)
@@ -57,6 +59,7 @@ def _sum_and_gap(
     images: tl.tuple,
     steps: tl.tuple,
     b: tl.tensor,
+    q: int,
     c: tl.tensor,
     y: tl.tensor,
     x: tl.tensor,
@@ -67,17 +70,19 @@ def _sum_and_gap(
     e, w, n = steps
     norm = tl.load(images[2] + b * n[0] + y * n[1] + x * n[2], live, other=0)
     ours = tl.load(images[0] + b * e[0] + c * e[1] + y * e[2] + x * e[3], live, other=0).to(norm.dtype)
-    theirs = tl.load(images[1] + b * w[0] + c * w[1] + y * w[2] + x * w[3], live, other=0).to(norm.dtype)
+    theirs = tl.load(images[1] + b * w[0] + q * w[1] + c * w[2] + y * w[3] + x * w[4], live, other=0).to(norm.dtype)
     ours, theirs = (ours - LEVELS[0]) * (1 / LEVELS[1]), (theirs - LEVELS[2]) * (1 / LEVELS[3])
     return tl.where(norm > 0, ours + theirs - 1, 0), tl.where(norm > 0, ours - theirs, 0), norm
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["q", "count"])
 def along_rows(
     images: tl.tuple,
-    steps: tl.tuple,
     pulls: tl.tensor,
     planes: tl.tensor,
+    steps: tl.tuple,
+    q: tl.int64,
+    count: int,
     channels: int,
     height: int,
     width: int,
@@ -98,7 +103,7 @@ def along_rows(
             for tap in tl.static_range(2 * RADIUS + 1):
                 column = x + (tap - RADIUS)
                 both, gap, _ = _sum_and_gap(
-                    images, steps, b, c, y, column, live & (column >= 0) & (column < width), LEVELS
+                    images, steps, b, q, c, y, column, live & (column >= 0) & (column < width), LEVELS
                 )
                 mean, shift = mean + both * TAPS[tap], shift + gap * TAPS[tap]
                 spread, noise = spread + both * both * TAPS[tap], noise + gap * gap * TAPS[tap]
@@ -107,23 +112,24 @@ def along_rows(
                 tl.store(planes + at + moment * size, moments[moment], live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["q", "count"])
 def along_columns(
     images: tl.tuple,
-    steps: tl.tuple,
     planes: tl.tensor,
     maps: tl.tensor,
     pulls: tl.tensor,
     to_edit: tl.tensor,
     to_witness: tl.tensor,
-    pair_stride: tl.int64,
+    steps: tl.tuple,
+    q: tl.int64,
+    count: int,
     channels: int,
     height: int,
     width: int,
     LEVELS: tl.constexpr,
 ) -> None:
     """Finish the blur. From moments, write `maps`; or read their slopes there and write the `pulls` on the moments.
-    From pulls, add to the edit's gradient and write the witness's. `pair_stride` is that of `maps` or `to_witness`.
+    From pulls, add to the edit's gradient and write the witness's.
     """
     b, y, x, live = _pixels(height, width)
     size, pixel = tl.cast(height, tl.int64) * width, y * width + x
@@ -139,7 +145,7 @@ def along_columns(
             _blurred(planes + at + 2 * size, width, y, height, live),
             _blurred(planes + at + 3 * size, width, y, height, live),
         )
-        both, gap, norm = _sum_and_gap(images, steps, b, c, y, x, live, LEVELS)
+        both, gap, norm = _sum_and_gap(images, steps, b, q, c, y, x, live, LEVELS)
         if to_edit is not None:
             on_both, on_gap = (
                 tl.where(norm > 0, _finite(first + 2 * both * third), 0),
@@ -148,56 +154,72 @@ def along_columns(
             own = to_edit + (b * channels + c) * size + pixel
             tl.store(own, tl.load(own, live) + (on_both + on_gap) * (1 / LEVELS[1]), live)
             if to_witness is not None:
-                tl.store(to_witness + b * pair_stride + c * size + pixel, (on_both - on_gap) * (1 / LEVELS[3]), live)
+                tl.store(to_witness + ((b * count + q) * channels + c) * size + pixel, (on_both - on_gap) * (1 / LEVELS[3]), live)
         else:
             mean, shift = first * norm, second * norm
             spread, noise = tl.maximum(third * norm - mean * mean, 0), tl.maximum(fourth * norm - shift * shift, 0)
             light, structure, bright, busy = _terms(mean, shift, spread, noise)
             total += light + structure - light * structure
             if pulls is not None:
-                slope = tl.load(maps + b * pair_stride + pixel, live, other=0) * norm / (2 * channels)
+                slope = tl.load(maps + (b * count + q) * size + pixel, live, other=0) * norm / (2 * channels)
                 found = _pulls(slope, mean, shift, light, structure, bright, busy)
                 for moment in tl.static_range(4):
                     tl.store(pulls + at + moment * size, _finite(found[moment]), live)
     if pulls is None and to_edit is None:
-        tl.store(maps + b * pair_stride + pixel, total / (2 * channels), live)
+        tl.store(maps + (b * count + q) * size + pixel, total / (2 * channels), live)
 
 
-def _launch(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: list[float], *rest: Any) -> None:
-    pairs, channels, height, width = images[0].shape
-    if pairs:
-        # A fused multiply-add would round the edit and the witness differently, and equal images would not give 0.
-        kernel[(pairs * triton.cdiv(height * width, BLOCK.value),)](
-            images,
-            tuple(map(strides, images)),
-            *rest,
-            channels,
-            height,
-            width,
+def _launchers(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: Sequence[float]) -> list[Launcher]:
+    """One for each witness."""
+    pairs, count, channels, height, width = images[1].shape
+    return [
+        Launcher(
+            kernel,
+            (pairs * triton.cdiv(height * width, BLOCK.value),),
+            steps=tuple(map(strides, images)),
+            q=q,
+            count=count,
+            channels=channels,
+            height=height,
+            width=width,
             LEVELS=tuple(map(float, levels)),
             num_warps=8,
-            enable_fp_fusion=False,
-            maxnreg=255,
+            enable_fp_fusion=False,  # it would round the edit and the witness differently, and equal images not give 0
         )
+        for q in range(count)
+    ]
 
 
-def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
-    out, planes = reference.allocate(edited, witnesses, norms), norms.new_empty(4 * edited.numel())
-    for q, witness in enumerate(witnesses.unbind(1)):
-        _launch(along_rows, (edited, witness, norms), levels, None, planes)
-        _launch(along_columns, (edited, witness, norms), levels, planes, out[:, q], None, None, None, out.stride(0))
-    return out
+def prepare_dissimilarity(
+    edited: Tensor, witnesses: Tensor, norms: Tensor, levels: Sequence[float]
+) -> Callable[..., Tensor]:
+    passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns)]
+    new_planes = allocator(norms, (4 * edited.numel(),))
+
+    def launch(*images: Tensor) -> Tensor:
+        out, planes = reference.allocate(*images), new_planes()
+        for rows, columns in zip(*passes, strict=True):
+            rows(images, None, planes)
+            columns(images, planes, out, None, None, None)
+        return out
+
+    return launch
 
 
-def dissimilarity_backward(
-    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], both_sides: bool
-) -> tuple[Tensor, Tensor]:
-    to_edit, to_witnesses = reference.allocate_backward(slopes, edited, witnesses, both_sides)
-    slopes, (planes, pulls) = slopes.contiguous(), norms.new_empty(2, 4 * edited.numel())
-    for q, witness in enumerate(witnesses.unbind(1)):
-        images, target = (edited, witness, norms), to_witnesses[:, q] if both_sides else None
-        _launch(along_rows, images, levels, None, planes)
-        _launch(along_columns, images, levels, planes, slopes[:, q], pulls, None, None, slopes.stride(0))
-        _launch(along_rows, images, levels, pulls, planes)
-        _launch(along_columns, images, levels, planes, None, None, to_edit, target, to_witnesses.stride(0))
-    return to_edit, to_witnesses
+def prepare_dissimilarity_backward(
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: Sequence[float], both_sides: bool
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns) * 2]
+    new_planes = allocator(norms, (4 * edited.numel(),))
+
+    def launch(slopes: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
+        to_edit, to_witnesses = reference.allocate_backward(slopes, images[0], images[1], both_sides)
+        slopes, planes, pulls = slopes.contiguous(), new_planes(), new_planes()
+        for rows, columns, pulled_rows, pulled_columns in zip(*passes, strict=True):
+            rows(images, None, planes)
+            columns(images, planes, slopes, pulls, None, None)
+            pulled_rows(images, pulls, planes)
+            pulled_columns(images, planes, None, None, to_edit, to_witnesses if both_sides else None)
+        return to_edit, to_witnesses
+
+    return launch

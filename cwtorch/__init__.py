@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from cwtorch.audit import (
         Auditor,
         FeatureDistance,
+        Loss,
+        Reason,
         Roles,
         Verdict,
         certify,
-        explain,
         grid,
-        helly,
         project,
         regional_costs,
     )
+    from cwtorch.audit.explain import helly
+    from cwtorch.audit.explain.explanation import Explanation, explain
     from cwtorch.bounds import (
         CouplingLayer,
         InfeasibleError,
@@ -38,9 +40,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Auditor",
     "CouplingLayer",
+    "Explanation",
     "FeatureDistance",
     "InfeasibleError",
     "InputError",
+    "Loss",
+    "Reason",
     "Relation",
     "Roles",
     "Verdict",
@@ -65,12 +70,15 @@ __all__ = [
 ]
 _MODULES = {name: name for name in ("atlas", "bounds", "scm", "scoring", "training")} | {
     "couplings": "scm.couplings",
-    "helly": "audit.helly",
+    "helly": "audit.explain.helly",
 }
-_HOMES = {"InputError": "errors", "affine_minimax": "atlas", "convex_minimax": "atlas"} | dict.fromkeys(
-    ("Auditor", "FeatureDistance", "Roles", "Verdict", "certify", "explain", "grid", "project", "regional_costs"),
-    "audit",
-)
+_HOMES = {
+    "InputError": "errors",
+    **dict.fromkeys(("affine_minimax", "convex_minimax"), "atlas"),
+    **dict.fromkeys(("Explanation", "explain"), "audit.explain.explanation"),
+    **dict.fromkeys(("Auditor", "FeatureDistance", "Loss", "Reason", "Roles", "Verdict"), "audit"),
+    **dict.fromkeys(("certify", "grid", "project", "regional_costs"), "audit"),
+}
 
 
 def __getattr__(name: str) -> Any:

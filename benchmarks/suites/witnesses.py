@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, conv2d, interpo
 
 import cwtorch as cw
 from benchmarks.harness import Contest
-from cwtorch.audit.perceptual import IMAGENET
+from cwtorch.audit.losses.features import IMAGENET
 from experiments.scaling import repeated_simplex
 
 

@@ -1,6 +1,6 @@
 """Witness families: the explanations that an edit may have."""
 
-from cwtorch.atlas.base import Atlas
+from cwtorch.atlas.base import Atlas, Witnesses, as_float
 from cwtorch.atlas.domains import Domain, box, polytope, simplex
 from cwtorch.atlas.learned import PCARidge
 from cwtorch.atlas.minimax import Minimax, affine_minimax, convex_minimax
@@ -15,8 +15,10 @@ __all__ = [
     "Domain",
     "Minimax",
     "PCARidge",
+    "Witnesses",
     "affine",
     "affine_minimax",
+    "as_float",
     "box",
     "convex_minimax",
     "from_transforms",

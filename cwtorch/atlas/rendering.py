@@ -31,15 +31,14 @@ def _shifted(source: Tensor, warp: Tensor, low: float) -> Tensor:
 def images_of(groups: Iterable[Witnesses], value_range: Range) -> Iterator[Tensor]:
     """Groups (B,q,C,H,W) of witness images, in order: uint8, or numbers in `value_range`."""
     low, high = value_range
-    for images, warps, whole in groups:
+    for source, warps, shifts in groups:
         if warps is None:
-            yield images
+            yield source
             continue
-        source = images[:, 0]
-        if not whole or not (source.is_floating_point() or source.dtype == torch.uint8):
+        if not shifts or not (source.is_floating_point() or source.dtype == torch.uint8):
             source = shares(source, value_range, warps.dtype) * (high - low) + low
         for warp in warps:
-            if whole:
+            if shifts:
                 yield _shifted(source, warp, scale_of(source, value_range)[0])[:, None]
             else:
                 yield reference.render(source, warp, source.shape[2], source.shape[3], low)[:, None]

@@ -22,17 +22,16 @@ MAX_WARPS = 1 << 16
 class Warps(Atlas):
     """`inverses` (Q,2,3) take a point of the edit to the point of the source that it shows."""
 
-    kind = "warps"
+    kind, renders, fused = "warps", False, True
 
     def __init__(self, inverses: Tensor, names: Sequence[str], actions: Sequence[str] | None, border: Border) -> None:
         if border not in ("ignore", "fill"):
             raise InputError(f"border was {border!r}. Pass 'ignore' (not audited) or 'fill' (the range's low end).")
         super().__init__(names, actions)
         self.border, self._inverses = border, inverses
-        self._whole = bool(
-            (inverses[:, :, :2] == torch.eye(2, device="cpu")).all() and (inverses == inverses.round()).all()
-        )
-        self._still = self._whole and len(inverses) == 1 and not inverses[:, :, 2].any()
+        moves_only = (inverses[:, :, :2] == torch.eye(2, device="cpu")).all() and (inverses == inverses.round()).all()
+        self._shifts = tuple(inverses[:, :, 2].flip(1).long().flatten().tolist()) if moves_only else ()
+        self._still = self._shifts == (0, 0)
 
     def suited_to(self, source: Tensor) -> Atlas:
         if min(source.shape[2:]) < 2 and not self._still:
@@ -53,12 +52,10 @@ class Warps(Atlas):
     def witnesses(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Witnesses]:
         if self._still:
             yield Witnesses(source[:, None])
-            return
-        yield Witnesses(
-            source[:, None],
-            self._in_pixels(source.shape[2], source.shape[3], source.device, dtype),
-            self._whole,
-        )
+        else:
+            yield Witnesses(
+                source, self._in_pixels(source.shape[2], source.shape[3], source.device, dtype), self._shifts
+            )
 
     def render(self, source: Tensor, value_range: Range = (0, 1)) -> Tensor:
         if self._still:
@@ -70,17 +67,8 @@ class Warps(Atlas):
     def known(self, height: int, width: int, device: torch.device) -> Tensor | None:
         if self.border == "fill" or self._still:
             return None
-        # In one row, each coordinate of each warp stays inside the source on one interval of columns.
-        slope, rise, offset = (
-            self._in_pixels(height, width, torch.device("cpu"), torch.float64).view(-1, 2, 3, 1).unbind(2)
-        )
-        start = rise * torch.arange(height, device="cpu") + offset
-        limits, tolerance = start.new_tensor([[width - 1], [height - 1]]), 1e-6
-        ends = (-tolerance - start) / slope, (limits + tolerance - start) / slope
-        first, last = torch.minimum(*ends).amax((0, 1)), torch.maximum(*ends).amin((0, 1))
-        first, last = (end.clamp(-1, width).int().to(device)[:, None] for end in (first.ceil(), last.floor()))
-        columns = torch.arange(width, device=device, dtype=torch.int32)
-        return (columns >= first) & (columns <= last)
+        warps = self._in_pixels(height, width, torch.device("cpu"), torch.float64)
+        return torch.cat([_known_columns(some, height, width) for some in warps.split(1024)]).to(device)
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return {**super().state()[0], "border": self.border}, {"inverses": self._inverses}
@@ -88,6 +76,17 @@ class Warps(Atlas):
     @classmethod
     def from_state(cls, config: dict[str, Any], tensors: dict[str, Tensor], transforms: Callables | None) -> Self:
         return cls(tensors["inverses"], config["names"], config["actions"], config["border"])
+
+
+def _known_columns(warps: Tensor, height: int, width: int) -> Tensor:
+    """`Atlas.known` of warps (Q,6): in one row, each coordinate stays inside the source on one interval of columns."""
+    slope, rise, offset = warps.view(-1, 2, 3, 1).unbind(2)
+    start = rise * torch.arange(height, device="cpu") + offset
+    limits, tolerance = start.new_tensor([[width - 1], [height - 1]]), 1e-6
+    ends = (-tolerance - start) / slope, (limits + tolerance - start) / slope
+    first = torch.minimum(*ends).amax(1).ceil().clamp(0, width)
+    stop = (torch.maximum(*ends).amin(1).floor() + 1).clamp(max=width).maximum(first)
+    return torch.stack([first, stop], 2).int()
 
 
 def _matrix(angle: float = 0, translate: Sequence[float] = (0, 0), scale: float = 1) -> list[list[float]]:
@@ -109,7 +108,7 @@ def affine(
             with any of `angle` (degrees, anticlockwise), `scale` and `translate` (pixels right and down).
         names: one per witness; by default "warp 0", "warp 1", ...
         actions: the action of each witness. By default each is its own.
-        border: "ignore" leaves unaudited the pixels that any witness would take from outside the source;
+        border: "ignore" judges each witness on the pixels that it takes from inside the source;
             "fill" expects the low end of the value range there.
 
     >>> affine([{}, {"scale": 1.1}, {"scale": 1.2}], actions=["keep", "zoom", "zoom"]).actions

@@ -12,8 +12,12 @@ from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.reference import SLACK
 from cwtorch_kernels.dispatch import eager
+from cwtorch_kernels.inputs import Levels
+from cwtorch_kernels.select.reference import is_miniature
 
 MAX_PIXELS = 1 << 30
+RAW_SPAN = 16
+"""A value range at least this wide is in raw units, such as (0, 255), so stored images move in steps of 1."""
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _RAW = (torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64)
 
@@ -32,6 +36,13 @@ def check_images(name: str, images: Any, dims: int, value_range: Range) -> None:
     if not isinstance(images, Tensor) or images.dim() != dims or 0 in images.shape[1:]:
         shape = "(B,C,H,W); add [None] to a single image" if dims == 4 else "(B,Q,C,H,W)"
         raise InputError(f"{name} was {described(images)}. Pass a tensor of shape {shape}.")
+    if images.layout != torch.strided:
+        raise InputError(f"{name} was a sparse tensor. Pass {name}.to_dense().")
+    if images.shape[-1] <= 4 < min(images.shape[-3:-1]):
+        raise InputError(
+            f"{name} was {described(images)}, which has its channels last. Put them before the height and width, "
+            f"as in {name}.movedim(-1, -3)."
+        )
     if images.shape[-1] * images.shape[-2] > MAX_PIXELS:
         raise InputError(f"{name} was {described(images)}. Pass images of at most {MAX_PIXELS:,} pixels.")
     if images.dtype in _FLOATS or images.dtype == torch.uint8:
@@ -67,10 +78,18 @@ def working_dtype(*images: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in images] else torch.float32
 
 
-def levels(edited: Tensor, witnesses: Tensor, value_range: Range) -> list[float]:
-    """Gain and bias that put the edit in the witnesses' numbers, then the low end and span of those."""
+def levels(edited: Tensor, witnesses: Tensor, value_range: Range) -> Levels:
     (edit_low, edit_span), (low, span) = scale_of(edited, value_range), scale_of(witnesses, value_range)
-    return [span / edit_span, low - edit_low * span / edit_span, low, span]
+    return Levels(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
+
+
+def miniature_limits(value_range: Range) -> tuple[float, float, float]:
+    """The origin, reach and step by which `is_miniature` tells that a range is far too wide for a picture.
+
+    Under a raw range that is a picture from -1 to 1 or 0 to 1. Under another, it is one that was divided by 255 twice.
+    """
+    low, span = value_range[0], value_range[1] - value_range[0]
+    return (0.0, 1.5, 1.0) if span >= RAW_SPAN else (low, 1.5 * span / 255, span / 65535)
 
 
 def may_sync(sync: bool, tensor: Tensor) -> bool:
@@ -79,19 +98,37 @@ def may_sync(sync: bool, tensor: Tensor) -> bool:
 
 
 def check_range(name: str, images: Tensor, value_range: Range) -> None:
-    """Raise if a finite value of `images` is far outside the range. An audit checks this as it reads."""
+    """Raise if a finite value of `images` is far outside the range, or the range is far too wide for one of them.
+
+    An audit checks this as it reads.
+    """
     if images.dtype == torch.uint8:
         return
     low, span = scale_of(images, value_range)
     parts = images.split(max((1 << 22) // images[0].numel(), 1))
     reach = torch.cat([(part.float() - low - span / 2).nan_to_num(0, 0, 0).abs().flatten(1).amax(1) for part in parts])
-    if (stray := reach > (0.5 + SLACK) * span).any():
-        raise range_error(stray, {name: images}, value_range)
+    if (outside := reach > (0.5 + SLACK) * span).any():
+        raise range_error(int(outside.byte().argmax()), {name: images}, value_range)
+    if images.is_floating_point():
+        origin, within, step = miniature_limits(value_range)
+        suspects = ((images[..., images.shape[-2] // 2, :] - origin).abs().flatten(1).amax(1) <= within).nonzero()[:, 0]
+        for pairs in suspects.split(len(parts[0])):
+            if (found := pairs[is_miniature(images[pairs], origin, within, step)]).numel():
+                raise wide_range_error(int(found[0]), name, images, value_range)
 
 
-def range_error(stray: Tensor, images: dict[str, Tensor], value_range: Range) -> InputError:
-    """Say which of `images` put the first `stray` pair far outside the range."""
-    pair, findings = int(stray.byte().argmax()), []
+def wide_range_error(pair: int, name: str, images: Tensor, value_range: Range) -> InputError:
+    values = images[pair].detach().double()
+    return InputError(
+        f"{name} has values from {values.min():.4g} to {values.max():.4g} in pair {pair}, which is almost none of "
+        f"value_range=({value_range[0]:g}, {value_range[1]:g}), so any edit would pass. Pass the range that the images "
+        "use, and check that they were not divided by 255 twice."
+    )
+
+
+def range_error(pair: int, images: dict[str, Tensor], value_range: Range) -> InputError:
+    """Say which of `images` put this pair far outside the range."""
+    findings = []
     for name, batch in images.items():
         (low, span), values = scale_of(batch, value_range), batch[pair].detach().double()
         values = values[values.isfinite()]

@@ -1,21 +1,23 @@
 """From an auditor to a feature relation: equation (6)."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Witnesses, as_float
-from cwtorch.audit import engine, images
+from cwtorch.audit import images
+from cwtorch.audit.actions import action_indices
 from cwtorch.audit.auditor import Auditor
-from cwtorch.audit.batch import Batch
-from cwtorch.audit.costs import Comparison, is_pixel_loss
+from cwtorch.audit.evaluate import Evaluator, PairBatch
+from cwtorch.audit.evaluate.scope import of_witness
 from cwtorch.audit.roles import Roles
 from cwtorch.bounds.relation import Relation, States
 from cwtorch.checks import described
 from cwtorch.errors import InputError
-from cwtorch_kernels.screen.op import screen_op
+from cwtorch_kernels.costs.op import role_costs
+from cwtorch_kernels.inputs import Comparison, Scope
+from cwtorch_kernels.screen.op import screen_pairs
 from cwtorch_kernels.screen.reference import ACCEPTED, UNSURE
 
 MAX_PAIRS = 10**12
@@ -54,7 +56,7 @@ def project(
     >>> project(auditor, greys, greys, [0, 1, 2], [0, 1, 2]).mask.int().tolist()
     [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
     """
-    threshold = auditor.required_threshold()
+    auditor.required_threshold()
     images.check_images("sources", sources, auditor.atlas.source_dims, auditor.value_range)
     images.check_images("candidates", candidates, 4, auditor.value_range)
     if sources.shape[-3:] != candidates.shape[1:] or sources.device != candidates.device:
@@ -73,9 +75,20 @@ def project(
         images.check_range(name, panel, auditor.value_range)
 
     stand_in = candidates[:1].expand(len(sources), -1, -1, -1)
-    panel_batch = auditor.batch(sources, stand_in, action=action, free=free, roles=roles)
+    evaluator, panel_batch = auditor.prepare(sources, stand_in, action=action, free=free, roles=roles)
+    if isinstance(action, Tensor):
+        action_indices(action, evaluator.atlas.actions, len(sources), sources.device)  # refuses an unknown one
+    if evaluator.pixel_loss is not None:
+        values = as_float(candidates, auditor.value_range).to(evaluator.dtype).contiguous()
+        typical = values[:: max(len(values) // 256, 1)].nanmean(0)
+    tile_size = max(TILE_VALUES // max(len(evaluator.atlas.names) * candidates[0].numel(), len(candidates)), 1)
     found = rows.new_empty(0)  # sorted codes of the feature pairs
-    for first, verdicts in _screened(auditor, panel_batch, candidates, threshold):
+    for first in range(0, len(sources), tile_size):
+        tile = panel_batch.take(slice(first, first + tile_size))
+        if evaluator.pixel_loss is None:
+            verdicts = candidates.new_full((len(tile.source), len(candidates)), UNSURE, dtype=torch.uint8)
+        else:
+            verdicts = _screened(auditor, tile, values, typical)
         i, j = (verdicts == ACCEPTED).nonzero(as_tuple=True)
         found = torch.cat([found, rows[first + i] * width + columns[j]]).unique()
         # What the screen cannot tell, the auditor decides, unless those features are related already.
@@ -85,8 +98,9 @@ def project(
         ):
             size = max(TILE_VALUES // sources[0].numel() // 4, 1)
             (i, j), doubtful = doubtful[:size].T, doubtful[size:]
-            pairs = panel_batch.take(first + i)._replace(edited=candidates[j])
-            accepted = engine.judge(auditor, pairs, threshold, auditor.units(pairs), False, True).accepted
+            pairs = tile.take(i)
+            options: dict[str, Any] = {"action": pairs.action, "free": pairs.free, "roles": pairs.roles}
+            accepted = auditor(pairs.source, candidates[j], diagnostics=False, **options).accepted
             found = torch.cat([found, (rows[first + i] * width + columns[j])[accepted]]).unique()
     return Relation.from_edges(found.cpu() // width, found.cpu() % width, states, origin=origin)
 
@@ -102,45 +116,44 @@ def _states(name: str, features: Any, panel: Tensor) -> Tensor:
     return states.to(panel.device, torch.int64)
 
 
-def _screened(auditor: Auditor, panel: Batch, candidates: Tensor, threshold: float) -> Iterator[tuple[int, Tensor]]:
-    """For each tile of sources, its first index and the screen's result (S,N₁)."""
-    count, value_range = len(panel.atlas.names), auditor.value_range
-    size = max(TILE_VALUES // max(count * candidates[0].numel(), len(candidates)), 1)
-    fused = is_pixel_loss(auditor.loss) and not panel.atlas.convex
-    if fused:
-        dtype = images.working_dtype(panel.source, candidates)
-        candidates = as_float(candidates, value_range).to(dtype).contiguous()
-        typical = candidates[:: max(len(candidates) // 256, 1)].nanmean(0)
-    for first in range(0, len(panel.source), size):
-        tile = panel.take(slice(first, first + size))
-        if not fused:
-            yield first, candidates.new_full((len(tile.source), len(candidates)), UNSURE, dtype=torch.uint8)
-            continue
-        scope = engine.comparison_of(auditor, tile).scope
-        witnesses = tile.atlas.render(tile.source, value_range).to(dtype)
-        against = Comparison(typical.expand_as(tile.edited), Witnesses(witnesses), scope, auditor.loss, value_range)
-        order = against.costs()[0].sum(1).argsort(1, descending=True)  # the roles that differ most reject soonest
-        limits = _limits(auditor, tile, against, threshold)
-        members, boxes, _, _ = scope.layout
-        yield (
-            first,
-            screen_op(
-                witnesses, candidates, members, boxes, scope.keep, limits, order, str(auditor.loss), auditor.exceptions
-            ),
+def _screened(auditor: Auditor, tile: PairBatch, candidates: Tensor, typical: Tensor) -> Tensor:
+    """The screen's result (S,N₁) for some sources. `typical` (C,H,W) is an average candidate."""
+    evaluator, tile = auditor.prepare(tile.source, tile.edited, action=tile.action, free=tile.free, roles=tile.roles)
+    scope, value_range, loss = evaluator.scope(tile), auditor.value_range, evaluator.pixel_loss
+    assert loss is not None
+    witnesses = evaluator.atlas.render(tile.source, value_range).to(candidates.dtype)
+    limits, count = _limits(evaluator, tile, scope, auditor.required_threshold()), witnesses.shape[1]
+    states = witnesses.new_zeros((), dtype=torch.uint8)
+    # Witnesses that are judged on the same pixels are screened together.
+    for some in [slice(0, count)] if scope.known is None else [slice(q, q + 1) for q in range(count)]:
+        own, group = of_witness(scope, some.start), witnesses[:, some].contiguous()
+        against = Comparison(typical.expand_as(tile.edited), Witnesses(group), own, loss)
+        order = role_costs(against).sum(1).argsort(1, descending=True)  # the roles that differ most reject soonest
+        states = states.maximum(
+            screen_pairs(
+                group,
+                candidates,
+                scope.layout,
+                keep=own.keep,
+                limits=limits[:, some].contiguous(),
+                order=order,
+                loss=loss,
+                exceptions=auditor.exceptions,
+            )
         )
+    return states
 
 
-def _limits(auditor: Auditor, tile: Batch, against: Comparison, threshold: float) -> Tensor:
+def _limits(evaluator: Evaluator, tile: PairBatch, scope: Scope, threshold: float) -> Tensor:
     """Pooled errors (S,Q,M,2) a little under and over the threshold; negative for a witness that cannot count."""
-    (sources, channels, height, width), (_, _, support, active, _) = tile.edited.shape, against.scope
-    units, (low, high) = auditor.units(tile), auditor.value_range
-    bar = support.new_full((len(tile.atlas.names), 1), min(threshold, 1e9)) * (1 if units is None else units)
+    (sources, channels, height, width), (low, high) = tile.edited.shape, evaluator.settings.value_range
+    bar = scope.support.new_full((len(evaluator.atlas.names),), min(threshold, 1e9))
+    bar = bar if evaluator.scales is None else bar * evaluator.scales
     # The screen sums in another order, and renders warps apart from the auditor, so their costs differ by rounding.
     margin = 1e-4 * bar + 1e-6 * (max(height, width) + max(abs(low), abs(high)) / (high - low))
-    bars = torch.stack([bar - margin, bar + margin], 2) * (high - low)
-    weight = torch.ones_like(support) if auditor.loss == "max" else channels * support
-    limits = (bars * bars.abs() if auditor.loss == "rmse" else bars) * weight[:, None, :, None]
-    usable = support.new_ones(sources, 1, dtype=torch.bool) if tile.allowed is None else tile.allowed
-    if active is not None:
-        usable = usable & (active.sum(1, keepdim=True) > auditor.exceptions)
-    return torch.where(usable[:, :, None, None], limits, -1)
+    bars = torch.stack([bar - margin, bar + margin], 1)[:, None] * (high - low)
+    weight = channels * torch.where(scope.support > 0, scope.support, 1)
+    weight = torch.ones_like(weight) if evaluator.pixel_loss == "max" else weight
+    limits = (bars * bars.abs() if evaluator.pixel_loss == "rmse" else bars) * weight[..., None]
+    usable, allowed = evaluator.usable(scope).expand(sources, -1), evaluator.allowed(tile)
+    return torch.where((usable if allowed is None else usable & allowed)[:, :, None, None], limits, -1)

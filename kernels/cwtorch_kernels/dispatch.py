@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
+from types import GenericAlias, ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
@@ -29,6 +29,7 @@ R = TypeVar("R")
 Launches = dict[Hashable, Any]
 """Where a caller keeps its ops' launches. By passing one, it promises the same signatures and constants each time."""
 KEPT_LAUNCHES = 256
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def transformed() -> bool:
@@ -62,7 +63,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 def is_plain(tensor: Any) -> bool:
     """Whether this is a tensor whose memory holds its values, as a subclass's or a lazy zero's need not."""
     return (
-        type(tensor) is Tensor and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
+        type(tensor) in _PLAIN and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
     )
 
 
@@ -154,12 +155,12 @@ class Op(Generic[R]):
         @wraps(reference)
         def flattened(*arguments: Any, **keywords: Any) -> Any:
             result = self._kernel(arguments, keywords)(*arguments)
-            return result if fields is None else [getattr(result, name).clone() for name in fields._fields]
+            return result if fields is None else tuple(getattr(result, name).clone() for name in fields._fields)
 
         if fields is not None:
-            vars(flattened)["__signature__"] = declared.replace(return_annotation=list[Tensor])
+            vars(flattened)["__signature__"] = declared.replace(return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields)))
         self.custom = torch.library.custom_op(f"cwtorch::{self.name}", flattened, mutates_args=mutates)
-        self.custom.register_fake(fake if fields is None else lambda *given, **named: list(fake(*given, **named)))
+        self.custom.register_fake(fake if fields is None else lambda *given, **named: tuple(fake(*given, **named)))
 
     def __call__(self, *tensors: Tensor | None, launches: Launches | None = None, **constants: Any) -> R:
         if launches is None:
@@ -194,8 +195,8 @@ class Op(Generic[R]):
         def hashable(value: Any) -> Hashable:
             return signature(value) if isinstance(value, Tensor) else tuple(value) if isinstance(value, list) else value
 
-        first = next(each for each in arguments if isinstance(each, Tensor))
-        backend = backend_of(first.device) if first.numel() else None
+        first, *others = (each for each in arguments if isinstance(each, Tensor))
+        backend = backend_of(first.device) if all(map(Tensor.numel, (first, *others))) else None
         constants = {name: hashable(value) for name, value in constants.items()}
         key = backend, *map(hashable, arguments), *constants.items()
         launch = self._launches.get(key)

@@ -11,7 +11,7 @@ import torch
 from matplotlib.colors import to_rgb
 
 import cwtorch as cw
-from cwtorch.audit import picture
+from cwtorch.audit.explain import plot
 
 NAMES = ["<script>alert(1)</script>", r"$\frac{a$", "_hidden", "a & b"]
 
@@ -41,9 +41,9 @@ def test_the_picture_marks_the_right_pixels(device):
     first, second, best, proof = (np.asarray(axes.images[0].get_array()) for axes in why.figure().axes)
     assert np.allclose(first, source.permute(1, 2, 0).cpu()) and np.allclose(second, edited.permute(1, 2, 0).cpu())
     tint = (best - 0.4 * second.mean(2, keepdims=True)) / 0.6
-    assert np.allclose(tint[1:-1, 1:8], to_rgb(picture.COLOURS[0]), atol=1e-6)
-    assert np.allclose(tint[1:-1, 8:-1], to_rgb(picture.COLOURS[1]), atol=1e-6)
-    assert np.allclose(tint[0], to_rgb(picture.UNSEEN), atol=1e-6)
+    assert np.allclose(tint[1:-1, 1:8], to_rgb(plot.COLOURS[0]), atol=1e-6)
+    assert np.allclose(tint[1:-1, 8:-1], to_rgb(plot.COLOURS[1]), atol=1e-6)
+    assert np.allclose(tint[0], to_rgb(plot.UNSEEN), atol=1e-6)
     undimmed = (proof == second).all(2)[4::8, 4::8]
     assert np.flatnonzero(undimmed).tolist() == why.certificate
 

@@ -88,8 +88,7 @@ class Packed:
         offset, size, dtype, shape = self.packing.fields[name]
         # A storage of its own over the same memory: `torch.save` refuses views of one storage that differ in dtype.
         memory = self.block.untyped_storage()[offset : offset + size]
-        with torch.inference_mode(self.block.is_inference()):
-            tensor = vars(self)[name] = self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape)
+        tensor = vars(self)[name] = self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape)
         return tensor
 
     def reason_codes(self) -> bytes:

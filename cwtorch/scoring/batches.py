@@ -1,5 +1,6 @@
 """Stacks pairs of like shape, and audits a stack into rows."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,15 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cwtorch.audit import Auditor, Roles, grid, regional_costs
-from cwtorch.errors import InputError
+from cwtorch.io.jpeg import Shape
 from cwtorch.scoring.feed import Pair, failed
+from cwtorch.scoring.pairs import JpegPair
 from cwtorch.scoring.results import Row
 
 BATCH_BYTES = 24 << 20
 HELD_BYTES = 64 << 20
 """Bounds on one batch, and on all that wait to fill up. A single larger pair still goes through."""
+DEVICE_BYTES = 384 << 20
+"""The bound on a batch of JPEG files once they are decoded: 256 pairs of 512². As files, it is 2 × BATCH_BYTES."""
 _WHOLE = grid(1)
 _CONVEX = ("parameters", "lower", "upper", "repair_lower")
+
+
+class Jpegs(NamedTuple):
+    """The files of a batch in one tensor, which is cheap to send between processes: each source, then its edit."""
+
+    data: Tensor
+    lengths: list[int]
+    shape: Shape
 
 
 class Batch(NamedTuple):
@@ -26,6 +38,8 @@ class Batch(NamedTuple):
     rows: list[Row]
     tensors: dict[str, Tensor]
     roles: Roles | None = None
+    jpegs: Jpegs | None = None
+    """`source` and `edited`, if they are still to be decoded."""
 
     def call(self, auditor: Auditor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The arguments with which `auditor` takes this batch."""
@@ -37,7 +51,21 @@ class Batch(NamedTuple):
         return tensors["witnesses" if "witnesses" in tensors else "source"], tensors["edited"], options
 
     def to(self, device: torch.device) -> "Batch":
-        return self._replace(tensors={name: each.to(device, non_blocking=True) for name, each in self.tensors.items()})
+        """Only a copy from pinned memory runs beside the GPU's other work."""
+        pinned = {name: each.pin_memory() if device.type == "cuda" else each for name, each in self.tensors.items()}
+        return self._replace(tensors={name: each.to(device, non_blocking=True) for name, each in pinned.items()})
+
+    def part(self, pairs: slice) -> "Batch":
+        tensors, jpegs = {name: tensor[pairs] for name, tensor in self.tensors.items()}, self.jpegs
+        if jpegs is not None:
+            start, stop, _ = pairs.indices(len(self.rows))
+            lengths = jpegs.lengths[2 * start : 2 * stop]
+            jpegs = Jpegs(jpegs.data.narrow(0, sum(jpegs.lengths[: 2 * start]), sum(lengths)), lengths, jpegs.shape)
+        return Batch(self.rows[pairs], tensors, self.roles, jpegs)
+
+    def halves(self) -> list["Batch"]:
+        middle = len(self.rows) // 2
+        return [self.part(slice(middle)), self.part(slice(middle, None))]
 
 
 class _Stack:
@@ -47,7 +75,8 @@ class _Stack:
         self.roles = roles
         self.rows: list[Row] = []
         self.arrays: dict[str, NDArray[Any]] = {}
-        self.held = 0
+        self.jpegs: list[JpegPair] = []
+        self.held = self.filled = 0
 
     def add(self, pair: Pair) -> None:
         count = len(self.rows)
@@ -59,75 +88,113 @@ class _Stack:
                 if stack is not None:
                     self.arrays[name][:count] = stack
             self.arrays[name][count] = array
+            self.filled += array.nbytes
+        if pair.jpegs is not None:
+            self.jpegs.append(pair.jpegs)
+            self.held += (encoded := len(pair.jpegs.source) + len(pair.jpegs.edited))
+            self.filled += encoded
         self.rows.append(pair.row)
 
+    @property
+    def is_full(self) -> bool:
+        if not self.jpegs:
+            return self.filled >= BATCH_BYTES
+        return self.filled >= 2 * BATCH_BYTES or 2 * len(self.rows) * math.prod(self.jpegs[0].shape) >= DEVICE_BYTES
+
     def empty(self) -> Iterator[Batch]:
-        if rows := self.rows:
-            self.rows = []
-            yield Batch(rows, {name: torch.from_numpy(x[: len(rows)]) for name, x in self.arrays.items()}, self.roles)
+        if not (rows := self.rows):
+            return
+        jpegs = None
+        if files := [file for pair in self.jpegs for file in (pair.source, pair.edited)]:
+            data = torch.frombuffer(bytearray().join(files), dtype=torch.uint8)
+            jpegs = Jpegs(data, list(map(len, files)), self.jpegs[0].shape)
+            self.held -= len(data)
+        self.rows, self.jpegs, self.filled = [], [], 0
+        tensors = {name: torch.from_numpy(stack[: len(rows)]) for name, stack in self.arrays.items()}
+        yield Batch(rows, tensors, self.roles, jpegs)
 
 
 def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
     """Batches that together hold all pairs; none spans two strips. Each is valid until the next is drawn."""
     stacks: dict[Hashable, _Stack] = {}
-    held = 0
     for strip in strips:
         for pair in strip:
-            if not pair.arrays:
+            if not pair.arrays and pair.jpegs is None:
                 yield Batch([pair.row], {})
                 continue
-            key = (id(pair.roles), *[(name, array.shape, array.dtype) for name, array in pair.arrays.items()])
+            shapes = [(name, array.shape, array.dtype) for name, array in pair.arrays.items()]
+            key = (id(pair.roles), pair.jpegs and pair.jpegs.shape, *shapes)
             stacks[key] = stack = stacks.pop(key, None) or _Stack(pair.roles)  # the last used comes last
-            held -= stack.held
             stack.add(pair)
-            held += stack.held
-            if len(stack.rows) * sum(array.nbytes for array in pair.arrays.values()) >= BATCH_BYTES:
+            if stack.is_full:
                 yield from stack.empty()
-            while len(stacks) > 1 and (held > HELD_BYTES or len(stacks) > 64):
-                oldest = stacks.pop(next(iter(stacks)))
-                held -= oldest.held
-                yield from oldest.empty()
+            while len(stacks) > 1 and (len(stacks) > 64 or sum([each.held for each in stacks.values()]) > HELD_BYTES):
+                yield from stacks.pop(next(iter(stacks))).empty()
         for stack in stacks.values():
             yield from stack.empty()
 
 
 @torch.no_grad()
-def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True) -> list[Row]:
-    """The finished rows. A pair that the auditor refuses gets the reason, and leaves the others alone."""
+def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool = True) -> list[Row]:
+    """The finished rows. A pair that the auditor cannot take gets the cause, and leaves the others alone.
+
+    Without `sync`, the host waits for the device once, for all columns. The rows are the same.
+    """
     if not batch.tensors:
         return batch.rows
     try:
-        columns = _columns(auditor, batch, diagnostics)
-    except InputError as error:
-        if len(batch.rows) == 1:
-            return [failed(batch.rows[0], str(error).replace(" in pair 0", ""))]
-        middle, rows = len(batch.rows) // 2, []
-        for half in (slice(middle), slice(middle, None)):
-            tensors = {name: tensor[half] for name, tensor in batch.tensors.items()}
-            rows += judge(auditor, Batch(batch.rows[half], tensors, batch.roles), diagnostics)
-        return rows
-    for row, values in zip(batch.rows, zip(*columns.values(), strict=True), strict=True):
-        row.update(zip(columns, values, strict=True))
-        if not row["valid"]:  # these would depend on the other pairs of the batch, or mean nothing
-            row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
-            row.update(certificate=[], blocked=[])
-    return batch.rows
+        columns = _columns(auditor, batch, diagnostics, sync)
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        alone = len(batch.rows) == 1
+        if isinstance(error, torch.AcceleratorError) or (alone and isinstance(error, torch.OutOfMemoryError)):
+            raise  # the machine's fault, which a resumed run may not meet
+        if alone:
+            return [failed(batch.rows[0], error)]
+        columns = None  # the halves are tried once this traceback has let go of its memory
+    if columns is None:
+        return [row for half in batch.halves() for row in judge(auditor, half, diagnostics, sync)]
+    rows = []
+    for index, (start, values) in enumerate(zip(batch.rows, zip(*columns.values(), strict=True), strict=True)):
+        row = {**start, **dict(zip(columns, values, strict=True))}
+        row["audited"] *= row.pop("kept", 1)
+        if not row["valid"]:
+            if not sync:  # only an audit that may wait says what is wrong with a pair's range
+                [row] = judge(auditor, batch.part(slice(index, index + 1)), diagnostics)
+            else:  # these would depend on the other pairs of the batch, or mean nothing
+                row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
+                row.update(certificate=[], blocked=[])
+        rows.append(row)
+    return rows
 
 
-def _columns(auditor: Auditor, batch: Batch, diagnostics: bool) -> dict[str, list[Any]]:
+def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> dict[str, list[Any]]:
     source, edited, options = batch.call(auditor)
-    verdict = auditor(source, edited, diagnostics, **options)
-    names = ("accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid")
-    fields = {name: getattr(verdict, name, None) for name in (*names, *_CONVEX)}
-    columns = {name: values.tolist() for name, values in fields.items() if values is not None}
+    verdict = auditor(source, edited, diagnostics, sync=sync, **options)
+    names = ["accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid"]
+    names += [*_CONVEX, "patchwork", "certificate", "blocked"] if diagnostics else _CONVEX
+    fields = {name: values for name in names if (values := getattr(verdict, name, None)) is not None}
+    if diagnostics and "source" in batch.tensors:
+        fields |= _changes(batch.tensors["source"], edited, options["free"], auditor.value_range)
+    if not sync:
+        fields = on_host(fields)
+    columns: dict[str, list[Any]] = {
+        name: _indices(values) if name in ("certificate", "blocked") else values.tolist()
+        for name, values in fields.items()
+    }
     if diagnostics:
         witnesses = auditor.atlas.suited_to(source).names
         columns["witness_name"] = [witnesses[index] for index in columns["witness"]]
-        columns["patchwork"] = verdict.patchwork.tolist()
-        columns["certificate"], columns["blocked"] = _indices(verdict.certificate), _indices(verdict.blocked)
-        if "source" in batch.tensors:
-            columns["changed"] = _changed(batch.tensors["source"], edited, options["free"], auditor.value_range)
     return columns
+
+
+def on_host(fields: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors of any dtypes, in one transfer."""
+    names = sorted(fields, key=lambda name: -fields[name].element_size())  # widest first, so that all stay aligned
+    flat = [fields[name].clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for name in names]
+    parts = torch.cat(flat).cpu().split([len(each) for each in flat])
+    return {
+        name: part.view(fields[name].dtype).view(fields[name].shape) for name, part in zip(names, parts, strict=True)
+    }
 
 
 def _indices(flags: Tensor) -> list[list[int]]:
@@ -137,8 +204,15 @@ def _indices(flags: Tensor) -> list[list[int]]:
     return [found[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _changed(source: Tensor, edited: Tensor, free: Tensor | None, value_range: tuple[float, float]) -> list[float]:
-    """The RMS difference inside the mask, or over the whole image if there is none, as a share of the range."""
-    outside = None if free is None else free.logical_not()
-    costs = regional_costs(edited, source[:, None], _WHOLE, "rmse", outside, value_range, min_support=0, sync=False)
-    return costs.flatten().tolist()
+def _changes(
+    source: Tensor, edited: Tensor, free: Tensor | None, value_range: tuple[float, float]
+) -> dict[str, Tensor]:
+    """RMS differences, as shares of the range, inside and outside the mask, or over all of an image without one."""
+
+    def change(ignored: Tensor | None) -> Tensor:
+        costs = regional_costs(edited, source[:, None], _WHOLE, "rmse", ignored, value_range, min_support=0, sync=False)
+        return costs.flatten()
+
+    if free is None:
+        return {"changed": change(None)}
+    return {"changed": change(free.logical_not()), "changed_outside": change(free)}

@@ -16,8 +16,9 @@ from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.io.depth import looks_narrower
 from cwtorch.scoring.listing import TAGS, WITNESS
-from cwtorch.scoring.pairs import Pairs
+from cwtorch.scoring.pairs import JpegPair, Pairs
 from cwtorch.scoring.results import Row
 
 _IMAGES = ("source", "edited", "witnesses")
@@ -25,11 +26,12 @@ _FORM = "Yield (source, edited), or a dict with 'source' and 'edited', as tensor
 
 
 class Pair(NamedTuple):
-    """`row` is the start of a result. It has an `error` where there are no `arrays`."""
+    """`row` is the start of a result. It has an `error` where there are neither `arrays` nor `jpegs`."""
 
     row: Row
     arrays: dict[str, NDArray[Any]]
     roles: Roles | None = None
+    jpegs: JpegPair | None = None
 
 
 class _InOrder:
@@ -106,25 +108,42 @@ class Feed:
             return self.files.stamp(position)
         return 0 if self.version is not None else int(self.read(position).row["stamp"])
 
-    def read(self, position: int) -> Pair:
+    def read(self, position: int, encoded: bool = False) -> Pair:
+        """With `encoded`, JPEG files that a device can decode are left as they are."""
         row: Row = {"position": position, "id": str(position), "stamp": 0}
         try:
-            if self.files is not None:  # first, so that a file which changes while it is read is noticed later
-                row |= self.files.tags(position)
-                row["stamp"] = self.files.stamp(position)
-            item = self.items[position]
             if self.files is None:
-                item = _as_mapping(item)
-                row |= {name: _text(item[name]) for name in TAGS if item.get(name) is not None}
-            arrays = {
-                name: _array(name, item[name]) for name in (*_IMAGES, "free", "labels") if item.get(name) is not None
-            }
-            if self.files is None and self.version is None:
-                row["stamp"] = _checksum(row, arrays, item.get("roles"))
-            return Pair(row, self._suited(row, item, arrays), item.get("roles"))
+                return self._read_item(row)
+            row |= self.files.tags(position)
+            row["stamp"] = self.files.stamp(position)  # first, so that a file which changes now is noticed later
+            item = self.files.encoded(position) if encoded else None
+            item = item or self.files[position]
+            _note_resize(row, item)
+            return Pair(row, self._suited(row, item, _arrays(item)), item.get("roles"), item.get("jpegs"))
         except Exception as error:  # one bad item must not end a run of a million
-            cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-            return Pair(failed(row, cause), {})
+            return Pair(failed(row, error), {})
+
+    def _read_item(self, row: Row) -> Pair:
+        item = _as_mapping(self.items[row["position"]])
+        row |= {name: _text(item[name]) for name in TAGS if item.get(name) is not None}
+        arrays, roles = _arrays(item), item.get("roles")
+        if self.version is None:
+            row["stamp"] = _checksum(row, arrays, roles)
+        _note_resize(row, item)
+        return Pair(row, self._suited(row, item, self._channels_first(arrays)), roles)
+
+    def _channels_first(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Images as NumPy and Pillow hold them, (H,W) or (H,W,C), as (C,H,W)."""
+        for name, array in arrays.items():
+            dims = 4 if name == "witnesses" or (name == "source" and self._stored and array.ndim > 3) else 3
+            if array.ndim == dims and array.shape[-1] in (1, 3, 4) and min(array.shape[-3:-1]) > 4:
+                array = np.moveaxis(array, -1, -3)
+            if name in _IMAGES and array.ndim == 2:
+                array = array[None]
+            elif name not in _IMAGES and array.ndim == 3 and len(array) == 1:
+                array = array[0]
+            arrays[name] = array
+        return arrays
 
     def _action(self, action: Any) -> int:
         """The index of a name or an index. A manifest's cells are text, so there an index is too."""
@@ -150,7 +169,7 @@ class Feed:
         elif not self._stored:
             arrays.pop("witnesses", None)
         for name in ("edited", "witnesses" if self._stored else "source"):
-            if name not in arrays:
+            if name not in arrays and "jpegs" not in item:
                 raise InputError(f"the item has no {name!r}. {_FORM}")
         if self._order is not None:
             arrays["witnesses"] = arrays["witnesses"][self._order]
@@ -158,32 +177,52 @@ class Feed:
             if item["action"] is None:
                 raise InputError("this pair has no action. Give one to every pair, or to none.")
             index = self._action(item["action"])
-            arrays["action"], row["action"] = np.array(index), self.actions[index] if self.actions else row["action"]
-        if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype == np.uint16]:
-            gain, bias = self._levels([arrays[name] for name in wide])
-            arrays |= {name: arrays[name] * np.float32(gain) + np.float32(bias) for name in wide}
+            arrays["action"] = np.array(index, np.int64)
+            row["action"] = self.actions[index] if self.actions else row["action"]
+        ranged = self.files is not None and self.files.value_range is not None
+        kinds = (np.uint16, np.int32, np.float32) if ranged else (np.uint16,)
+        if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype.type in kinds]:
+            gain, bias = self._gain_and_bias([arrays[name] for name in wide])
+            arrays |= {name: np.multiply(arrays[name], gain, dtype=np.float32) + np.float32(bias) for name in wide}
         return arrays
 
-    def _levels(self, images: list[NDArray[Any]]) -> tuple[float, float]:
-        """The gain and bias that map 16-bit values onto the auditor's range."""
+    def _gain_and_bias(self, images: list[NDArray[Any]]) -> tuple[float, float]:
+        """What maps values of more than 8 bits onto the auditor's range."""
         low, high = self.auditor.value_range
         raw = self.files.value_range if self.files is not None else None
         if raw is None and high - low > 255:
             raw = low, high
         if raw is None:
-            if (peak := max(int(image.max()) for image in images)) < 1 << 14:
-                raise InputError(
-                    f"its 16-bit values reach only {peak}, so they are probably 12- or 14-bit data. "
-                    "Give their range, as in --value-range 0 4095, or 0 65535 if the images are just dark."
-                )
+            self._check_full_depth(images)
             raw = 0, 65535
         gain = (high - low) / (raw[1] - raw[0])
         return gain, low - raw[0] * gain
 
+    def _check_full_depth(self, images: list[NDArray[Any]]) -> None:
+        if not all(map(looks_narrower, images)):
+            return
+        peak = max(int(image.max()) for image in images)
+        if peak == min(int(image.min()) for image in images):  # one flat value, which no range can flatter
+            return
+        extent = f"reach only {peak}" if peak < 1 << 14 else f"are under {1 << 14} but for some bright marks"
+        example = "--value-range 0 4095" if self.files is not None else "Auditor(..., value_range=(0, 4095))"
+        raise InputError(
+            f"its 16-bit values {extent}, so they are probably 12- or 14-bit data. "
+            f"Give their range, as in {example}, or 0 to 65535 if the images are just dark."
+        )
 
-def failed(row: Row, cause: str) -> Row:
-    error = cause.encode(errors="backslashreplace").decode()[:1000]
-    return {**row, "accepted": False, "valid": False, "patchwork": False, "error": error}
+
+def failed(row: Row, error: Exception) -> Row:
+    """The row of a pair that could not be audited."""
+    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    text = cause.replace(" in pair 0", "").encode(errors="backslashreplace").decode()[:1000]
+    return {**row, "accepted": False, "valid": False, "patchwork": False, "reason": "unreadable", "error": text}
+
+
+def _note_resize(row: Row, item: Mapping[str, Any]) -> None:
+    """`kept` is no column: it becomes part of `audited`."""
+    if "kept" in item and isinstance(item.get("resize"), str) and item["resize"]:
+        row["resize"], row["kept"] = item["resize"], float(item["kept"])
 
 
 def _as_mapping(item: Any) -> Mapping[str, Any]:
@@ -200,12 +239,19 @@ def _text(value: Any) -> str:
     return str(value.tolist() if hasattr(value, "tolist") else value).encode(errors="backslashreplace").decode()
 
 
+def _arrays(item: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    return {name: _array(name, item[name]) for name in (*_IMAGES, "free", "labels") if item.get(name) is not None}
+
+
 def _array(name: str, value: Any) -> NDArray[Any]:
+    """An array of a dtype that torch has. Its strides do not matter, since it is copied into a batch."""
     if isinstance(value, Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "buif":
+    if not isinstance(value, np.ndarray):
         raise InputError(f"{name} is {described(value)}. {_FORM}")
-    return value
+    if value.dtype.kind not in "buif":
+        raise InputError(f"{name} is an array of dtype {value.dtype}. Convert it to uint8 or float32.")
+    return np.asarray(value, f"{value.dtype.kind}{min(value.itemsize, 8)}")  # in this machine's byte order
 
 
 def _checksum(row: Row, arrays: dict[str, NDArray[Any]], roles: Roles | None) -> int:

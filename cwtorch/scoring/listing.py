@@ -4,7 +4,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,14 +13,18 @@ import pyarrow as pa
 
 from cwtorch import tables
 from cwtorch.errors import InputError
+from cwtorch.io.images import pillow_suffixes
+from cwtorch.io.run_files import is_run_file
 from cwtorch.scoring.embedded import Embedded
-from cwtorch.scoring.results import AUDITOR_FILE
 
 IMAGES = ("source", "edited", "mask", "labels")
 TAGS = ("id", "action", "unit", "group")
 WITNESS = "witness_"
-# Formats that cannot be decoded are listed too, so that they become errors and do not vanish.
-_SUFFIXES = frozenset(("png", "jpg", "jpeg", "jfif", "webp", "gif", "avif", "heic", "heif", "bmp", "tif", "tiff"))
+_USUAL = frozenset(("png", "jpg", "jpeg", "jfif", "webp", "gif", "avif", "heic", "heif", "bmp", "tif", "tiff"))
+_UNREADABLE = frozenset(("jxl", "exr", "dcm"))
+"""Pictures with no decoder. They are listed, so that they count against a gate as errors."""
+_LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+"""What macOS and Windows leave in any folder."""
 _PARQUET = (".parquet", ".pq")
 
 
@@ -38,6 +42,8 @@ class Listing:
     """Whether `mask` holds PIE-Bench's starts and lengths, not paths."""
     ignored: list[str] = field(default_factory=list)
     """Columns of the manifest that are not used."""
+    skipped: list[str] = field(default_factory=list)
+    """Absolute paths of the files in the folders that were not taken."""
 
 
 def _arrays(cells: Mapping[str, Iterable[str | None]]) -> dict[str, pa.Array]:
@@ -48,29 +54,58 @@ def _stem(path: str) -> str:
     return unicodedata.normalize("NFC", path.rpartition(".")[0])  # macOS decomposes accents in file names
 
 
-def _images_in(folder: Path) -> dict[str, str]:
-    """Image files at any depth, by their path without its suffix. Hidden files and result folders are left out."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Pass two folders of images, or one manifest.")
-    found: dict[str, str] = {}
+def _suffix(path: str) -> str:
+    _, dot, suffix = path.rpartition(".")
+    return suffix.lower() if dot else ""
+
+
+def _printable(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _files_in(folder: Path) -> Iterator[tuple[str, bool]]:
+    """The relative paths at any depth, and whether each is hidden. A hidden folder is given as one path."""
     pending: list[tuple[str, tuple[Path, ...]]] = [("", (folder.resolve(),))]
     while pending:
         prefix, ancestors = pending.pop()
         with os.scandir(folder / prefix) as entries:
             for entry in entries:
                 name = entry.name
-                if name.startswith("."):
-                    continue
-                if entry.is_dir():
-                    real = Path(entry.path).resolve()
-                    if real not in ancestors and not (real / AUDITOR_FILE).exists():
+                hidden = name.startswith(".")
+                if not hidden and entry.is_dir():
+                    if (real := Path(entry.path).resolve()) not in ancestors:
                         pending.append((f"{prefix}{name}/", (*ancestors, real)))
-                elif "." in name and name.rpartition(".")[2].lower() in _SUFFIXES:
-                    path = os.fsencode(prefix + name).decode(errors="backslashreplace")
-                    if (other := found.setdefault(stem := _stem(path), path)) != path:
-                        raise InputError(f"{other!r} and {path!r} in {folder} share the id {stem!r}. Rename one.")
+                elif not _LITTER.fullmatch(name) and not is_run_file(entry.path):
+                    yield _printable(prefix + name), hidden
+
+
+def _images_in(folder: Path, skipped: list[str]) -> dict[str, str]:
+    """Image files by their path without its suffix. The other files are added to `skipped`."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Pass two folders of images, or one manifest.")
+    usual: dict[str, str] = {}
+    rare: list[str] = []
+    others: list[str] = []
+
+    def add(found: dict[str, str], path: str) -> None:
+        if (other := found.setdefault(stem := _stem(path), path)) != path:
+            raise InputError(f"{other!r} and {path!r} in {folder} share the id {stem!r}. Rename one.")
+
+    for path, hidden in _files_in(folder):
+        suffix = "" if hidden else _suffix(path)
+        if suffix in _USUAL:
+            add(usual, path)
+        else:
+            (rare if suffix in _UNREADABLE or suffix in pillow_suffixes() else others).append(path)
+    found = dict(usual)
+    for path in rare:
+        if _stem(path) in usual:  # such as the PSD or DICOM file that a PNG was exported from
+            others.append(path)
+        else:
+            add(found, path)
     if not found:
-        raise InputError(f"{folder} holds no images. Pass a folder of PNG, JPEG, WebP, GIF or AVIF files.")
+        raise InputError(f"{folder} holds no images. Pass a folder of PNG, JPEG, TIFF or other image files.")
+    skipped += [os.path.join(_printable(os.path.abspath(folder)), path) for path in sorted(others)]
     return found
 
 
@@ -78,7 +113,8 @@ def from_folders(folders: Mapping[str, Path]) -> Listing:
     """Match files by stem. A source or an edit with no partner is listed too."""
     if folders["source"].resolve() == folders["edited"].resolve():
         raise InputError(f"the sources and the edits are both {folders['source']}. Pass two different folders.")
-    files = {name: _images_in(folder) for name, folder in folders.items()}
+    skipped: list[str] = []
+    files = {name: _images_in(folder, skipped) for name, folder in folders.items()}
     if not files["source"].keys() & files["edited"].keys():
         first, second = (min(files[name].values()) for name in ("source", "edited"))
         raise InputError(
@@ -87,7 +123,8 @@ def from_folders(folders: Mapping[str, Path]) -> Listing:
         )
     ids = sorted(files["source"].keys() | files["edited"].keys())
     cells = {"id": ids} | {name: [found.get(each, "") for each in ids] for name, found in files.items()}
-    return Listing(_arrays(cells), {name: os.path.abspath(folder) for name, folder in folders.items()})
+    roots = {name: os.path.abspath(folder) for name, folder in folders.items()}
+    return Listing(_arrays(cells), roots, skipped=skipped)
 
 
 def from_pie_bench(mapping: Path, edits: Path) -> Listing:
@@ -110,7 +147,8 @@ def from_pie_bench(mapping: Path, edits: Path) -> Listing:
     if not entries:
         raise InputError(f"{mapping} lists no pairs. {remedy}")
     _refuse_duplicates(pd.Series(names, range(1, len(names) + 1)), mapping)
-    files = _images_in(edits)
+    skipped: list[str] = []
+    files = _images_in(edits, skipped)
     cells = {
         "id": list(entries),
         "source": sources,
@@ -119,7 +157,7 @@ def from_pie_bench(mapping: Path, edits: Path) -> Listing:
         "group": [str(entry.get("editing_type_id", "")) for entry in entries.values()],
     }
     roots = {"source": os.path.abspath(mapping.parent / "annotation_images"), "edited": os.path.abspath(edits)}
-    return Listing(_arrays(cells), roots, runs=True)
+    return Listing(_arrays(cells), roots, runs=True, skipped=skipped)
 
 
 def _refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
@@ -166,9 +204,11 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
     for name in columns:
         if name not in (*IMAGES, *TAGS) and not name.startswith(WITNESS):
             raise InputError(f"columns maps {name!r}. Map any of {', '.join((*IMAGES, *TAGS))} or {WITNESS}NAME.")
-    files = [path]
+    files, skipped = [path], []
     if path.is_dir():
-        files = sorted(file for file in path.glob("[!.]*") if file.suffix.lower() in _PARQUET)
+        own = sorted(file for file in path.glob("[!.]*") if file.is_file() and not is_run_file(file))
+        files = [file for file in own if file.suffix.lower() in _PARQUET]
+        skipped = [_printable(os.path.abspath(file)) for file in own if file.suffix.lower() not in _PARQUET]
         if not files:
             raise InputError(f"{path} is one folder. Pass the folder of edits after it, or pass a manifest.")
     table, lengths = _table(files, columns)
@@ -197,4 +237,5 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
         dict.fromkeys(cells.keys() - TAGS, os.path.abspath(files[0].parent)),
         Embedded(files, lengths, embedded) if embedded else None,
         ignored=[label for label in table.columns if label not in chosen.values()],
+        skipped=skipped,
     )

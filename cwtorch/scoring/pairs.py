@@ -5,11 +5,10 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -17,19 +16,28 @@ from torch.utils.data import Dataset
 from cwtorch.atlas.base import Range
 from cwtorch.audit.images import checked_range
 from cwtorch.errors import InputError
-from cwtorch.scoring import decoding, listing
+from cwtorch.io import images, jpeg, masks, sizes
+from cwtorch.io.outputs import PathLike
+from cwtorch.scoring import listing
 from cwtorch.scoring.listing import TAGS, WITNESS
-from cwtorch.storage import PathLike
 
-PIE_SIDE = 512
 LOCATIONS = ("pairs", "edits", "masks", "labels")
 """The arguments of `Pairs` that are paths."""
 
 
-class Pairs(Dataset[dict[str, Any]]):
-    """Image files on disk. An item has `id`, `source` and `edited` (C,H,W), as uint8 or uint16.
+class JpegPair(NamedTuple):
+    """A source and an edit of one `shape`, left for the device to decode."""
 
-    Where the listing has them, it also has `free`, `labels`, `witnesses`, `action`, `unit` and `group`.
+    source: bytearray
+    edited: bytearray
+    shape: jpeg.Shape
+
+
+class Pairs(Dataset[dict[str, Any]]):
+    """Image files on disk. An item has `id`, `source` and `edited` (C,H,W), in the numbers that the files store.
+
+    Where the listing has them, it also has `free`, `labels`, `witnesses`, `action`, `unit` and `group`. With `resize`,
+    it has `resize`, the name of the stretch or crop ("" if none was needed), and `kept`, the share of the source left.
 
     Args:
         pairs: a folder of sources; a CSV, JSONL or Parquet manifest, or a folder of Parquet shards; or PIE-Bench's
@@ -38,8 +46,11 @@ class Pairs(Dataset[dict[str, Any]]):
         masks, labels: more folders, matched by stem like the first two.
         columns: a manifest's own names for fields, such as `{"edited": "target_img"}`.
         mask_marks: the colour of the edited area in masks: "white", "black" or "alpha". Masks need it.
-        resize: whether to resize a pair's other files to the size of its edit, rather than refuse the pair.
-        value_range: black and white in 16-bit files, such as (0, 4095).
+        resize: whether to stretch or crop a pair's other files to the size of its edit, rather than refuse the pair.
+        value_range: black and white in files of more than 8 bits, such as (0, 4095).
+
+    Attributes:
+        skipped: the absolute paths of the files in the folders that were not taken as images.
 
     Raises:
         InputError: the listing cannot be used. A file that cannot be read raises it when its item is read.
@@ -66,11 +77,12 @@ class Pairs(Dataset[dict[str, Any]]):
         self._tags = [name for name in TAGS if name in found.cells]
         self.witness_names = tuple(name.removeprefix(WITNESS) for name in self._files if name.startswith(WITNESS))
         self.ignored_columns, self.has_labels = tuple(found.ignored), "labels" in found.cells
+        self.skipped = tuple(found.skipped)
         self._check_marks()
 
     def _check_marks(self) -> None:
         found, marks = self._listing, self.mask_marks
-        if marks not in (None, *decoding.MARKS):
+        if marks not in (None, *masks.MARKS):
             raise InputError(f"mask_marks was {marks!r}. Pass the colour of the edited area: white, black or alpha.")
         if found.runs:
             if marks not in (None, "white"):
@@ -135,52 +147,93 @@ class Pairs(Dataset[dict[str, Any]]):
     def _path(self, name: str, cell: str) -> str:
         return cell if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}{cell}"
 
+    def _bytes(self, name: str, cell: bytes | str) -> bytearray:
+        return bytearray(cell) if isinstance(cell, bytes) else images.read_file(self._path(name, cell))
+
     def _decode(self, name: str, cell: bytes | str | None) -> Tensor:
         if name == "mask" and self._listing.runs:
-            return _from_runs(str(cell))
+            return masks.from_runs(str(cell))
         if not cell:
             raise InputError(f"this pair has no {name} file.")
         try:
-            data = bytearray(cell) if isinstance(cell, bytes) else decoding.read_file(self._path(name, cell))
+            data = self._bytes(name, cell)
             if name == "mask":
-                return decoding.mask(data, str(self.mask_marks))
-            return decoding.labels(data) if name == "labels" else decoding.image(data)
-        except (OSError, ValueError, RuntimeError) as error:
-            # The decoder's messages start with a place in its own source code.
+                return masks.mask(data, str(self.mask_marks))
+            return images.labels(data) if name == "labels" else images.image(data)
+        except MemoryError:
+            raise
+        except Exception as error:  # on a damaged file, Pillow's plugins raise all kinds
+            # torchcodec's messages start with a place in its own source code.
             cause = getattr(error, "strerror", None) or re.sub(r"^\w+, \S+:\d+, ", "", str(error))
-            raise InputError(f"cannot read {name}{f' {cell!r}' * isinstance(cell, str)}: {cause}") from error
+            file = f"{name} {cell!r}" if isinstance(cell, str) else name
+            raise InputError(f"cannot read {file}: {cause}") from error
+
+    def _decoded(self, names: Iterable[str], index: int) -> dict[str, Tensor]:
+        files = {}
+        for name in names:
+            if (cell := self._cell(name, index)) is not None or name != "mask":
+                files[name] = self._decode(name, cell)
+        return files
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        files = {}
-        for name in self._files:
-            if (cell := self._cell(name, index)) is not None or name != "mask":
-                files[name] = self._decode(name, cell)
-        shape = files["edited"].shape
+        files = self._decoded(self._files, index)
+        shape, geometry = files["edited"].shape, None
         if any(pixels.shape != shape and pixels.shape != shape[1:] for pixels in files.values()):
-            self._align(files)
+            geometry = self._align(files)
         if "mask" in files:
             files["free"] = files.pop("mask")
         if witnesses := [files.pop(WITNESS + name) for name in self.witness_names]:
             if len({each.dtype for each in witnesses}) > 1:
                 raise InputError("its witnesses mix 8-bit and 16-bit files. Save them alike.")
             files["witnesses"] = torch.stack(witnesses)
-        return {**self.tags(index), **files}
+        item: dict[str, Any] = {**self.tags(index), **files}
+        if self.resize:
+            item["resize"], item["kept"] = ("", 1.0) if geometry is None else (geometry.name, geometry.kept)
+        return item
 
-    def _align(self, files: dict[str, Tensor]) -> None:
+    def encoded(self, index: int) -> dict[str, Any] | None:
+        """An item with a `JpegPair` under `jpegs` in place of its images. None if the host must decode the pair.
+
+        Source and edit go the same way, so that the difference between two decoders is never taken for an edit.
+        """
+        if self.witness_names or not (edited := self._jpeg("edited", index)):
+            return None
+        if not (source := self._jpeg("source", index)) or (shape := source[1]) != edited[1]:
+            return None
+        maps = self._decoded((name for name in self._files if name in ("mask", "labels")), index)
+        if any(each.shape != shape[1:] for each in maps.values()):
+            return None
+        jpegs = JpegPair(source[0], edited[0], shape)
+        return {**self.tags(index), "jpegs": jpegs, "free": maps.get("mask"), "labels": maps.get("labels")}
+
+    def _jpeg(self, name: str, index: int) -> tuple[bytearray, jpeg.Shape] | None:
+        try:
+            data = self._bytes(name, cell) if (cell := self._cell(name, index)) else bytearray()
+        except (OSError, ValueError):  # decoding on the host will give the cause
+            return None
+        return (data, shape) if (shape := jpeg.plain_shape(data)) else None
+
+    def _align(self, files: dict[str, Tensor]) -> sizes.Geometry | None:
         """Bring a pair's files to the edit's size, and to RGB if any has colour."""
-        height, width = files["edited"].shape[1:]
-        colour = any(pixels.dim() == 3 and pixels.shape[0] == 3 for pixels in files.values())
-        for name, pixels in files.items():
-            if pixels.shape[-2:] != (height, width):
-                if not self.resize:
-                    raise InputError(
-                        f"{name} is {pixels.shape[-1]}×{pixels.shape[-2]} and edited is {width}×{height}. "
-                        "Pass --resize to bring everything to the edit's size."
-                    )
-                files[name] = pixels = decoding.resized(pixels, (height, width))
-            if colour and pixels.dim() == 3 and pixels.shape[0] == 1:
-                files[name] = pixels.expand(3, -1, -1)
+        size, geometry = sizes.size_of(files["edited"]), None
+        if others := {name: pixels for name, pixels in files.items() if sizes.size_of(pixels) != size}:
+            if not self.resize:
+                name, pixels = next(iter(others.items()))
+                raise InputError(
+                    f"{name} is {pixels.shape[-1]}×{pixels.shape[-2]} and edited is {size[1]}×{size[0]}. "
+                    "Pass --resize to bring everything to the edit's size."
+                )
+            geometry = sizes.stretch(size)
+            if pictures := [pixels for pixels in others.values() if pixels.dim() == 3]:
+                for picture in pictures:
+                    sizes.check_not_thumbnail(sizes.size_of(picture), size)
+                alike = [each for each in pictures if sizes.size_of(each) == sizes.size_of(pictures[0])]
+                geometry = sizes.best_geometry(alike, files["edited"], files.get("mask"))
+            files |= {name: geometry.applied(pixels) for name, pixels in others.items()}
+        if any(pixels.dim() == 3 and pixels.shape[0] == 3 for pixels in files.values()):
+            files |= {name: pixels.expand(3, -1, -1) for name, pixels in files.items() if pixels.dim() == 3}
+        return geometry
 
 
 def _list(paths: dict[str, Path], columns: Mapping[str, str] | None) -> listing.Listing:
@@ -197,18 +250,7 @@ def _list(paths: dict[str, Path], columns: Mapping[str, str] | None) -> listing.
         return listing.from_folders({fields[name]: path for name, path in paths.items()})
     if mapping != ("edits" in paths):
         raise InputError(
-            f"{first} was given with{'out' * mapping} a folder of edits. Pass two folders, or PIE-Bench's "
+            f"{first} was given {'without' if mapping else 'with'} a folder of edits. Pass two folders, or PIE-Bench's "
             "mapping_file.json and a folder, or one CSV, JSONL or Parquet manifest."
         )
     return listing.from_pie_bench(first, paths["edits"]) if mapping else listing.from_manifest(first, columns or {})
-
-
-def _from_runs(text: str) -> Tensor:
-    """PIE-Bench's mask: pairs of start and length, from 0, in reading order."""
-    numbers = text.split()
-    if len(numbers) % 2 or not all(map(str.isdecimal, numbers)):
-        raise InputError("its mask is not a list of starts and lengths.")
-    flags = np.zeros(PIE_SIDE * PIE_SIDE, bool)
-    for start, length in zip(map(int, numbers[::2]), map(int, numbers[1::2]), strict=True):
-        flags[start : start + length] = True
-    return torch.from_numpy(flags.reshape(PIE_SIDE, PIE_SIDE))

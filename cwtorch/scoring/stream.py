@@ -1,9 +1,11 @@
 """Decodes and audits pairs in worker processes, and hands back their rows."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,22 @@ import torch
 from numpy.typing import NDArray
 from rich import progress as bars
 from rich.console import Console
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
+from cwtorch.io import jpeg
+from cwtorch.scoring import pipeline
 from cwtorch.scoring.batches import Batch, judge, stacked
-from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.feed import Feed, Pair
 from cwtorch.scoring.results import Row
 
 STRIP = 512
 """The most consecutive pairs that one worker takes at a time."""
 MOST_WORKERS = 32
+MOST_READERS = 6
+"""Enough workers to feed a GPU that does the decoding. Each further one would only add its start to the run."""
 WORKER_BYTES, PAIR_BYTES = 32 << 20, 64 << 10
 """Decoded bytes that repay the start of a worker, and the bytes that cost as much as opening a pair's files."""
 
@@ -38,33 +45,50 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
     return found
 
 
-def _default_workers(feed: Feed, pairs: int, pair_bytes: int) -> int:
+def _default_workers(feed: Feed, positions: NDArray[np.int64], first: Pair) -> int:
     # A user's Dataset may hold a model or a connection, which a forked process cannot use.
     if feed.files is None:
         return 0
+    pairs, pair_bytes, most = len(positions), sum(each.nbytes for each in first.arrays.values()), MOST_WORKERS
+    if first.jpegs is not None:
+        pair_bytes += 2 * math.prod(first.jpegs.shape)
+        sample = (feed.read(position, encoded=True) for position in positions[:: pairs // 8 + 1].tolist())
+        if all(pair.jpegs is not None and pair.arrays.keys() <= {"action"} for pair in sample):
+            most = MOST_READERS
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cost = WORKER_BYTES * (1 if sys.platform == "linux" else 64)  # elsewhere, each worker imports torch anew
-    workers = min(share, MOST_WORKERS, pairs, pairs * (pair_bytes + PAIR_BYTES) // cost)
+    workers = min(share, most, pairs, pairs * (pair_bytes + PAIR_BYTES) // cost)
     return workers if workers > 1 else 0
 
 
 class _Work(IterableDataset[Batch]):
     """On the CPU a worker audits what it decoded, so no image leaves it. Otherwise it sends its batches on."""
 
-    def __init__(self, feed: Feed, positions: NDArray[np.int64], on_cpu: bool, diagnostics: bool) -> None:
+    def __init__(
+        self, feed: Feed, positions: NDArray[np.int64], on_cpu: bool, diagnostics: bool, encoded: bool = False
+    ) -> None:
         self.feed, self.positions, self.on_cpu, self.diagnostics = feed, positions, on_cpu, diagnostics
+        self.encoded = encoded
 
     def __iter__(self) -> Iterator[Batch]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None else 2)
+        turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None or not self.on_cpu else 2)
         strips = np.array_split(self.positions, turns * workers)[worker::workers]
-        for batch in stacked(map(self.feed.read, strip.tolist()) for strip in strips):
+        read = partial(self.feed.read, encoded=self.encoded)
+        # The memory of a batch is used again for the next, so it is copied now, straight to where it is sent from.
+        copied = Tensor.clone if info is None else Tensor.share_memory_
+        for batch in stacked(map(read, strip.tolist()) for strip in strips):
             if self.on_cpu:
                 yield Batch(judge(self.feed.auditor, batch, self.diagnostics), {})
             else:
-                yield batch._replace(tensors={name: tensor.clone() for name, tensor in batch.tensors.items()})
+                yield batch._replace(tensors={name: copied(tensor) for name, tensor in batch.tensors.items()})
+
+
+def is_pipelined(device: torch.device) -> bool:
+    """Whether this process audits what the workers read. That route runs on any device, but on a CPU it is slower."""
+    return device.type != "cpu"
 
 
 def rows(
@@ -74,25 +98,27 @@ def rows(
     workers = None if workers is None else whole_number("workers", workers, 0)
     if not len(positions):
         return
+    pipelined = is_pipelined(device)
+    decoder = jpeg.decoder_for(device) if pipelined and feed.files is not None else None
+    stages = pipeline.Pipeline(feed, device, decoder, diagnostics)
     # The first pair loads the kernels, which forked workers then inherit.
-    first = feed.read(int(positions[0]))
-    yield judge(feed.auditor, next(stacked([[first]])).to(device), diagnostics)
+    first = feed.read(int(positions[0]), encoded=decoder is not None)
+    batch = next(stacked([[first]]))
+    yield stages.audit_now(batch) if pipelined else judge(feed.auditor, batch, diagnostics)
     if workers is None:
-        workers = _default_workers(feed, len(positions) - 1, sum(each.nbytes for each in first.arrays.values()))
-    del first
-    work = _Work(feed, positions[1:], device.type == "cpu", diagnostics)
+        workers = _default_workers(feed, positions[1:], first)
+    del first, batch
     loader = DataLoader(
-        work,
+        _Work(feed, positions[1:], not pipelined, diagnostics, encoded=decoder is not None),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
-        pin_memory=device.type == "cuda",
+        prefetch_factor=1 if workers and pipelined else None,  # waiting batches fill shared memory
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         generator=torch.Generator(),  # or the loader would draw from the user's random state
         in_order=not workers,
     )
-    for batch in loader:
-        yield judge(feed.auditor, batch.to(device), diagnostics)
+    yield from stages.audit_all(loader) if pipelined else (batch.rows for batch in loader)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -70,6 +70,20 @@ def test_folders_match_by_stem_at_any_depth(save, noise, audit, tmp_path):
     assert audit(tmp_path / "a", tmp_path / "b").accepted.to_dict() == {"caf\u00e9.v2": True, "x/1": True, "y/1": True}
 
 
+def test_every_file_is_listed_or_named_as_skipped(save, noise, auditor, tmp_path):
+    pixels = noise()
+    for name in ("a/1.png", "a/1.ppm", "a/2.ppm", "a/.3.png", "b/1.png", "b/2.jp2", "b/.old/1.png"):
+        save(name, pixels)
+    for name in ("a/4.jxl", "b/4.jxl", "a/README", "b/5.npy", "b/5.eps", "a/.DS_Store", "a/._1.png", "b/Thumbs.db"):
+        (tmp_path / name).write_text("other")
+    skipped = ("a/.3.png", "a/1.ppm", "a/README", "b/.old", "b/5.eps", "b/5.npy")
+    for _ in range(2):  # the second time, the edits lie among a run's files
+        pairs = cw.scoring.Pairs(tmp_path / "a", tmp_path / "b")
+        assert pairs.skipped == tuple(str(tmp_path / name) for name in skipped)
+        cw.scoring.score(pairs, auditor, tmp_path / "b")
+        assert cw.scoring.read_results(tmp_path / "b").accepted.tolist() == [True, True, False]
+
+
 def test_embedded_images_in_shards(folders, audit, save, tmp_path):
     sources, edits = folders(45)
     rows = []
@@ -144,7 +158,8 @@ def test_real_inpainting_needs_its_polarity(data, audit, cli, tmp_path, folder, 
     rows = audit(manifest, "--mask-marks", marks, "--atlas", "shifts")
     assert len(rows) == count and (rows.grade == 0).all() and (rows.changed > 0.02).all()
     wrong = audit(manifest, "--mask-marks", "black" if marks == "white" else "white", "--atlas", "shifts")
-    assert not wrong.accepted.any()
+    assert not wrong.accepted.any() and (rows.changed_outside == 0).all()
+    assert wrong.changed_outside.tolist() == pytest.approx(rows.changed.tolist())
 
 
 ROW = "sources/0000.png,edits/0000.png"

@@ -1,0 +1,72 @@
+"""Masks as people and painting programs save them, as flags on the edited area."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cwtorch.errors import InputError
+from cwtorch.io.images import decode
+
+MARKS = ("white", "black", "alpha")
+FAINTEST = 0.02
+"""The share of a mask's contrast that marks nothing. Colour conversions leave a black of 1 or a white of 254."""
+NEARLY_ZERO = 3
+PIE_SIDE = 512
+
+
+def mask(data: bytearray, marks: str) -> Tensor:
+    """Flags (H,W) on the edited area, which has the colour `marks`.
+
+    Black and white are the mask's own, so 0 and 1 work like 0 and 255. A feathered edge is part of the area, since
+    the edit reaches into it. Lossy formats ring at edges, so they are cut at half.
+    """
+    colour, alpha, lossy = decode(data)
+    if marks == "alpha":
+        if alpha is None:
+            raise InputError("it has no alpha channel. Give the colour of the edited area, white or black.")
+        return torch.from_numpy(_darker(alpha.numpy(), FAINTEST))
+    values = np.ascontiguousarray(colour.numpy()).max(0)
+    if values.dtype.kind == "f":
+        if not np.isfinite(values).all():
+            raise InputError("it holds NaN or infinity. Save masks with finite values.")
+        values = values * 255 if values.max() <= 1 else values
+    if alpha is not None and (opacity := alpha.numpy()).min() < (full := np.iinfo(opacity.dtype).max):
+        unmarked = np.float32(0 if marks == "white" else full)  # what shows through a clear layer
+        values = unmarked + (values - unmarked) * (opacity / np.float32(max(opacity.max(), 1)))
+    cut = 0.5 if lossy and values.max() > NEARLY_ZERO else FAINTEST
+    return torch.from_numpy(_brighter(values, cut) if marks == "white" else _darker(values, cut))
+
+
+def _brighter(values: NDArray[Any], cut: float) -> NDArray[np.bool_]:
+    """What stands out from the darkest value, or everything if that is not dark."""
+    low, high = float(values.min()), float(values.max())
+    if low > max(high / 2, NEARLY_ZERO):
+        return np.ones(values.shape, bool)
+    return values > _in_units(low + cut * (high - low), values, np.floor)
+
+
+def _darker(values: NDArray[Any], cut: float) -> NDArray[np.bool_]:
+    """What stands out from the brightest value, or everything if that is 0."""
+    low, high = float(values.min()), float(values.max())
+    if high <= 0:
+        return np.ones(values.shape, bool)
+    return values < _in_units(high - cut * (high - low), values, np.ceil)
+
+
+def _in_units(level: float, values: NDArray[Any], rounding: np.ufunc) -> NDArray[Any]:
+    """`level` in the dtype of `values`, which a comparison with a float would first convert."""
+    return np.array(level if values.dtype.kind == "f" else rounding(level), values.dtype)
+
+
+def from_runs(text: str) -> Tensor:
+    """PIE-Bench's mask: pairs of start and length, from 0, in reading order."""
+    numbers = text.split()
+    if len(numbers) % 2 or not all(map(str.isdecimal, numbers)):
+        raise InputError("its mask is not a list of starts and lengths.")
+    flags = np.zeros(PIE_SIDE * PIE_SIDE, bool)
+    for start, length in zip(map(int, numbers[::2]), map(int, numbers[1::2]), strict=True):
+        flags[start : start + length] = True
+    return torch.from_numpy(flags.reshape(PIE_SIDE, PIE_SIDE))

@@ -5,7 +5,7 @@ import mmap
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,8 +24,11 @@ _FIGURE_MARK = "Drawn by cwtorch"
 
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` to write; it replaces `path` only once it is whole and on disk."""
+def atomic(path: PathLike, replace: bool = True) -> Iterator[Path]:
+    """Yield a hidden sibling of `path` to write; it becomes `path` only once it is whole and on disk.
+
+    Without `replace`, the first of several processes that write `path` wins.
+    """
     target = Path(path)
     _check_folder(target)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -33,7 +36,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
-        draft.replace(target)
+        if not replace:
+            with suppress(OSError):  # the target exists, or the file system has no hard links
+                os.link(draft, target)
+        if replace or not target.exists():
+            draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -107,17 +114,30 @@ def contains(mark: bytes) -> Recogniser:
 
 def saved(kind: str) -> Recogniser:
     """Recognises what `storage.save` wrote for a `kind` of object, such as "auditor"."""
-    return contains(rb'"cwtorch":"{\"kind\": \"%s\"' % kind.encode())
+    mark = rb'"cwtorch":"{\"kind\": \"%s\"' % kind.encode()
+
+    def is_ours(path: Path) -> bool:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")  # of a safetensors header
+            return length < path.stat().st_size and mark in file.read(length)
+
+    return is_ours
 
 
-is_figure = contains(_FIGURE_MARK.encode())
+def is_figure(path: Path) -> bool:
+    """Recognises what `save_figure` wrote. Drawing programs keep the metadata of SVG and PDF, so those are sealed."""
+    return contains(_FIGURE_MARK.encode())(path) and (starts_with(b"\x89PNG")(path) or is_sealed(path.read_bytes()))
 
 
 def save_figure(figure: "Figure", path: PathLike, dpi: float | None = None) -> None:
     """Write a PNG, SVG or PDF file, by the suffix of `path`, that `is_figure` recognises."""
     kind = Path(path).suffix[1:].lower()
     with replacing(path, is_figure) as draft:
-        figure.savefig(draft, format=kind, dpi=dpi, metadata={"Software" if kind == "png" else "Creator": _FIGURE_MARK})
+        if kind == "png":
+            figure.savefig(draft, format=kind, dpi=dpi, metadata={"Software": _FIGURE_MARK})
+        else:
+            figure.savefig(draft, format=kind, dpi=dpi, metadata={"Creator": f"{_FIGURE_MARK}, {BLANK_SEAL}"})
+            draft.write_bytes(sealed(draft.read_bytes()))
 
 
 def sealed(content: bytes) -> bytes:

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
-RUN_FILE, AUDITOR_FILE, REPORT_FILE, LOCK_FILE = "run.json", "run-auditor.safetensors", "report.html", ".run.lock"
-PARTS, PICTURES = "parts", "pictures"
+RUN_FILE, AUDITOR_FILE, REPORT_FILE = "run.json", "run-auditor.safetensors", "report.html"
+PARTS, PICTURES, LOCK_FILE = "parts", "pictures", ".cwtorch.lock"
 PART_NAME = re.compile(r"part-([0-9]{6}|[1-9][0-9]{6,})\.parquet")
 PICTURE_NAME = re.compile(r"([0-9]+)-([0-9]+)(?:-([0-9a-f]{16}))?\.(?:jpg|txt)")
 """A row's position and stamp, and from format 2 on the run's id."""

@@ -1,6 +1,7 @@
 """An output replaces only an earlier one of its kind."""
 
 import os
+import tarfile
 
 import pytest
 from matplotlib.figure import Figure
@@ -61,7 +62,10 @@ def test_a_figure_replaces_only_our_own(tmp_path, suffix):
     figure, path = Figure((1, 1)), tmp_path / f"plot.{suffix}"
     outputs.save_figure(figure, path)
     outputs.save_figure(figure, path)
-    figure.savefig(path)
+    if suffix == "png":
+        figure.savefig(path)
+    else:  # as after a drawing program, which keeps the metadata
+        path.write_bytes(path.read_bytes() + b"\n")
     with pytest.raises(cw.InputError, match="left alone"):
         outputs.save_figure(figure, path)
 
@@ -69,3 +73,6 @@ def test_a_figure_replaces_only_our_own(tmp_path, suffix):
 def test_saved_objects_are_told_by_their_kind(tmp_path):
     cw.Auditor(cw.atlas.identity(), cw.grid(2)).save(tmp_path / "a")
     assert outputs.saved("auditor")(tmp_path / "a") and not outputs.saved("model")(tmp_path / "a")
+    with tarfile.open(tmp_path / "backup", "w") as archive:
+        archive.add(tmp_path / "a")
+    assert not outputs.saved("auditor")(tmp_path / "backup")

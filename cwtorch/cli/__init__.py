@@ -1,5 +1,6 @@
 """The `cwtorch` command. Each module holds the function of its name, and imports torch only when it runs."""
 
+import re
 import sys
 
 import typer
@@ -27,10 +28,19 @@ for _command in (
     app.command()(_command)
 
 
+def _with_flags(message: str) -> str:
+    """The library names its own arguments, which a user of the command knows as options.
+
+    >>> _with_flags("Discard them with restart=True.")
+    'Discard them with --restart.'
+    """
+    return re.sub(r"\b(restart|partial)=True\b(?! in Python)", r"--\1", message)
+
+
 def main() -> None:
     """Run the command line. Bad input and file errors end with one message and exit code 2."""
     try:
         app()
     except (InputError, SolverError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {_with_flags(str(error))}", err=True)
         sys.exit(2)

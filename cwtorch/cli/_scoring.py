@@ -63,17 +63,6 @@ def opened(pairs: Path, edits: Path | None, column: list[str] | None, **options:
     return found
 
 
-def check_target(option: str, target: Path | None, *inputs: Path | None, made: Path | None = None) -> None:
-    """Refuse, before the work, a file that could not be written or would replace an input. `made` will exist."""
-    if target is None:
-        return
-    if any(each is not None and each.resolve() == target.resolve() for each in inputs):
-        raise InputError(f"{option} was {target}, which is also an input. Choose another name.")
-    will_exist = made is not None and made.resolve().is_relative_to(target.parent.resolve())
-    if not (target.parent.is_dir() or will_exist):
-        raise InputError(f"{option} was {target}, but there is no folder {target.parent}. Create it first.")
-
-
 def _atlas(spec: str, border: Any, ignore_saturated: bool, pairs: "Pairs") -> "Atlas":
     from cwtorch import atlas
 

@@ -47,12 +47,20 @@ def audit(
         raise InputError(f"--auditor already fixes --{clash[0].replace('_', '-')}. Pass one or the other.")
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under was {fail_under:g}. Pass a share from 0 to 1, such as 0.95.")
-    shared.check_target("--csv", csv, pairs, auditor, made=out)
 
     from cwtorch import scoring
     from cwtorch.audit import Auditor
-    from cwtorch.scoring.team import Team
+    from cwtorch.io.outputs import check_output
+    from cwtorch.scoring.feed import Feed
+    from cwtorch.scoring.report import report_target
+    from cwtorch.scoring.results import is_exported
+    from cwtorch.scoring.run import score_in_team
+    from cwtorch.scoring.team import launched
 
+    if csv is not None:
+        check_output(csv, is_exported, inputs=[pairs, auditor], planned=out)
+    if report:
+        report_target(out)
     files = shared.opened(
         pairs, edits, column, masks=masks, labels=labels, mask_marks=mask_marks, resize=resize, value_range=value_range
     )
@@ -61,16 +69,25 @@ def audit(
         if auditor is None
         else Auditor.load(auditor)
     )
-    summary = scoring.score(files, judge, out, device=device, workers=workers, restart=restart)
-    if Team().rank:  # torchrun would end the first process too, if another failed
-        return
-    typer.echo(summary)
-    if csv is not None:
-        scoring.export_csv(out, csv)
-    if report:
-        typer.echo(f"Report: {scoring.write_report(out, files, judge, worst=worst)}")
+    feed = Feed(files, judge)
+    with launched(out) as team:
+        try:
+            summary = score_in_team(team, feed, out, device=device, workers=workers, restart=restart)
+        except KeyboardInterrupt:
+            if team.rank == 0:
+                again = "the command again without --restart" if restart else "the same command again"
+                typer.echo(f"Interrupted. Finished results are kept: run {again} to resume.", err=True)
+            raise
+        if not team.leads:  # with exit code 0, or torchrun would end the leader before it has written the report
+            return
+        typer.echo(summary)
+        if csv is not None:
+            scoring.export_csv(out, csv)
+        if report:
+            typer.echo(f"Report: {scoring.write_report(out, files, judge, worst=worst)}")
     if summary.errors == summary.count:
         raise InputError("no pair could be audited. Mend the cause above, and run again with --restart.")
-    if fail_under is not None and summary.acceptance.rate < fail_under:
-        typer.echo(f"Failed: {summary.acceptance.hits:,} of {summary.count:,} is under {fail_under:g}.", err=True)
+    if fail_under is not None and not summary.passes(fail_under):
+        cause = f"{summary.acceptance.hits:,} of {summary.rated:,} is under {fail_under:g}"
+        typer.echo(f"Failed: {cause if summary.rated else 'every pair has nothing to audit'}.", err=True)
         raise typer.Exit(1)

@@ -32,17 +32,19 @@ def calibrate(
     value_range: shared.ValueRange = None,
 ) -> None:
     """Set an auditor's threshold from pairs that are known to be coherent, and save it."""
-    shared.check_target("--out", out, coherent)
-    from cwtorch import scoring
+    from cwtorch.io.outputs import check_output, saved
+    from cwtorch.scoring.calibration import set_threshold
 
+    target = check_output(out, saved("auditor"), inputs=[coherent])
     reading = {"masks": masks, "labels": labels, "mask_marks": mask_marks, "resize": resize}
     files = shared.opened(coherent, edits, column, value_range=value_range, **reading)
     auditor = shared.designed(
         files, atlas, grid, border, ignore_saturated, loss=loss, exceptions=exceptions, free_margin=free_margin
     )
-    scoring.calibrate(files, auditor, coverage, device=device, workers=workers).save(out)
+    used = set_threshold(files, auditor, coverage, device=device, workers=workers, say=typer.echo)
+    auditor.save(target)
     for action, threshold in (auditor.action_thresholds or {}).items():
         typer.echo(f"Threshold of {action!r}: {threshold:.6g}")
     if not auditor.action_thresholds:
         typer.echo(f"Threshold: {auditor.threshold:.6g}")
-    typer.echo(f"Calibrated on {len(files):,} pairs at coverage {coverage:g}, and saved to {out}")
+    typer.echo(f"Calibrated on {used:,} pairs at coverage {coverage:g}, and saved to {out}")

@@ -18,11 +18,11 @@ def report(
 ) -> None:
     """Write the self-contained HTML report of an audit, and optionally its rows as CSV."""
     from cwtorch import scoring
-    from cwtorch.scoring.results import Folder
+    from cwtorch.io.outputs import check_output
+    from cwtorch.scoring.results import is_exported
 
-    inputs = [Path(path) for path in Folder(folder).locations().values()]
-    shared.check_target("--out", out, *inputs)
-    shared.check_target("--csv", csv, *inputs, out)
+    if csv is not None:
+        check_output(csv, is_exported, inputs=[out])
     typer.echo(f"Report: {scoring.write_report(folder, out=out, worst=worst, partial=partial)}")
     if csv is not None:
         scoring.export_csv(folder, csv, partial=partial)

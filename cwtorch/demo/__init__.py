@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import random
 from collections.abc import Callable
 from importlib import resources
@@ -12,7 +13,8 @@ from PIL import Image
 from cwtorch import atlas, scoring
 from cwtorch.audit import Auditor, grid
 from cwtorch.errors import InputError
-from cwtorch.scoring.summary import percent
+from cwtorch.io import outputs
+from cwtorch.scoring.intervals import percent
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 SIDE, STEP = 224, 4
@@ -21,11 +23,11 @@ CALIBRATION, AUDITED = 120, 60
 _MARKER = "CREDITS.md"
 
 
-def _write_pairs(folder: Path, name: str, kinds: list[str], chance: random.Random) -> Path:
-    """One random crop and its edit, saved as a JPEG, for each of `kinds`. Returns their manifest."""
+def _pair_files(name: str, kinds: list[str], chance: random.Random) -> dict[str, bytes]:
+    """One random crop and its edit, saved as a JPEG, for each of `kinds`, and their manifest."""
     files = resources.files(__name__)
     photographs = [Image.open(io.BytesIO((files / f"{each}.jpg").read_bytes())) for each in PHOTOGRAPHS]
-    rows = []
+    rows, contents = [], {}
     for number, kind in enumerate(kinds):
         which = chance.randrange(len(photographs))
         photograph, stem = photographs[which], f"{kind}-{number:03d}-{PHOTOGRAPHS[which]}"
@@ -38,36 +40,46 @@ def _write_pairs(folder: Path, name: str, kinds: list[str], chance: random.Rando
             edited.paste(other.crop((0, 0, SIDE // 2, SIDE)))
         paths = [f"images/{stem}-{part}.jpg" for part in ("source", "edited")]
         for image, path in zip((source, edited), paths, strict=True):
-            image.save(folder / path, quality=95)
+            image.save(jpeg := io.BytesIO(), "JPEG", quality=95)
+            contents[path] = jpeg.getvalue()
         rows.append([stem, *paths, kind])
-    manifest = folder / f"{name}.csv"
-    with manifest.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([["id", "source", "edited", "group"], *rows])
-    return manifest
+    csv.writer(manifest := io.StringIO()).writerows([["id", "source", "edited", "group"], *rows])
+    return {**contents, f"{name}.csv": manifest.getvalue().encode()}
 
 
-def _claim(out: Path) -> None:
-    """The demo replaces its files, so it writes only into a folder that is empty or its own."""
-    credits = (resources.files(__name__) / _MARKER).read_bytes()
-    ours = (out / _MARKER).is_file() and (out / _MARKER).read_bytes().splitlines()[:1] == credits.splitlines()[:1]
-    if not ours and out.exists() and any(out.iterdir()):
-        raise InputError(f"{out} holds files that are not the demo's. Pass a new or empty folder with --out.")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).write_bytes(credits)
-    (out / "images").mkdir(exist_ok=True)
+def _write_inputs(out: Path) -> None:
+    """They are the same in every demo, so a file of their name that differs is the user's, and ends the demo."""
+    chance, credits = random.Random(0), (resources.files(__name__) / _MARKER).read_bytes()
+    is_demo = (out / _MARKER).is_file() and outputs.starts_with(credits.splitlines()[0])(out / _MARKER)
+    if not is_demo and out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} holds files that are not the demo's. Pass a new or empty folder.")
+    contents = {
+        _MARKER: credits,
+        **_pair_files("calibration", ["reference"] * CALIBRATION, chance),
+        **_pair_files("pairs", ["coherent", "patchwork"] * AUDITED, chance),
+    }
+    missing = {}
+    for name, content in contents.items():
+        if not os.path.lexists(out / name):
+            missing[out / name] = content
+        elif not (out / name).is_file() or (out / name).read_bytes() != content:
+            raise InputError(f"{out / name} is not as this demo writes it. Move it, or pass a new or empty folder.")
+    for path, content in missing.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with outputs.atomic(path) as draft:
+            draft.write_bytes(content)
 
 
 def run(out: Path, say: Callable[[str], object]) -> None:
     """Write the pairs, the auditor, a certificate and the report into `out`."""
-    _claim(out)
-    chance = random.Random(0)
-    known = _write_pairs(out, "calibration", ["reference"] * CALIBRATION, chance)
-    pairs = scoring.Pairs(_write_pairs(out, "pairs", ["coherent", "patchwork"] * AUDITED, chance))
+    _write_inputs(out)
+    outputs.check_output(out / "certificate.png", outputs.is_figure)
+    known, pairs = out / "calibration.csv", scoring.Pairs(out / "pairs.csv")
 
     say(f"An edit may move a photograph by {STEP} pixels. A patchwork moves its two halves in different ways.")
     say(f"Calibrating on {CALIBRATION} coherent edits (the first run also compiles the kernels) ...")
     auditor = scoring.calibrate(known, Auditor(atlas.shifts(MOVES), grid(4, 4)), workers=0)
-    auditor.save(out / "auditor.safetensors")
+    auditor.save(outputs.check_output(out / "auditor.safetensors", outputs.saved("auditor")))
     say(f"Threshold: {auditor.threshold:.4f}\n")
 
     summary = scoring.score(pairs, auditor, out / "results", workers=0, restart=True, shard=False)
@@ -78,7 +90,7 @@ def run(out: Path, say: Callable[[str], object]) -> None:
 
     worst = pairs[summary.worst[0]["position"]]
     why = auditor.explain(worst["source"], worst["edited"])
-    why.figure().savefig(out / "certificate.png")
+    outputs.save_figure(why.figure(), out / "certificate.png")
     say(f"\n{worst['id']}\n{why.text}\n")
     say(f"Certificate: {out / 'certificate.png'}")
     say(f"Report:      {scoring.write_report(out / 'results', pairs, auditor, worst=4)}")

@@ -1,9 +1,10 @@
 """Audits of many pairs on disk: resumable runs, their results, and the HTML report."""
 
+from cwtorch.scoring.calibration import calibrate
 from cwtorch.scoring.pairs import Pairs
 from cwtorch.scoring.report import write_report
 from cwtorch.scoring.results import export_csv, read_results
-from cwtorch.scoring.run import calibrate, score
+from cwtorch.scoring.run import score
 from cwtorch.scoring.summary import Summary, summarize
 
 __all__ = ["Pairs", "Summary", "calibrate", "export_csv", "read_results", "score", "summarize", "write_report"]

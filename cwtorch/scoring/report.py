@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -13,19 +14,24 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from cwtorch import __version__
+from cwtorch import __version__, storage
 from cwtorch.audit import Auditor, grid
 from cwtorch.audit.explanation import Explanation
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
+from cwtorch.io import outputs
+from cwtorch.io.outputs import PathLike
+from cwtorch.io.run_files import AUDITOR_FILE, REPORT_FILE
 from cwtorch.scoring.batches import stacked
+from cwtorch.scoring.beginning import is_report
 from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.intervals import percent
 from cwtorch.scoring.pairs import Pairs
-from cwtorch.scoring.results import AUDITOR_FILE, PICTURES, REPORT_FILE, Folder, Row, writing
-from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, deciding_grade, percent, summarize
-from cwtorch.storage import PathLike, atomic
+from cwtorch.scoring.plan import FORMAT
+from cwtorch.scoring.results import Folder, Row, auditor_header, writing
+from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, advice, deciding_grade, summarize
 
-MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS = 48, 1024, 16, 50
+MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS, LISTED_FILES = 48, 1024, 16, 50, 20
 
 
 class Histogram(NamedTuple):
@@ -66,8 +72,19 @@ def _share_histogram(spread: Spread) -> Histogram | None:
     return Histogram(bars, [(k / 4, f"{k / 4:.0%}") for k in range(5)], None) if spread.counts.any() else None
 
 
+def _scored(auditor: Auditor, folder: Folder) -> bool:
+    """Whether this is the run's auditor. Settings that came after the run's version of cwtorch are not compared."""
+    config, tensors = auditor.state()
+    known = auditor_header(folder.path).get("config", config)
+    as_then = {name: value for name, value in config.items() if name in known}
+    return folder.run.auditor in (storage.fingerprint(each, tensors) for each in (config, as_then))
+
+
 def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
-    auditor = Auditor.load(folder.path / AUDITOR_FILE) if auditor is None else auditor
+    if auditor is None:
+        auditor = Auditor.load(folder.path / AUDITOR_FILE)
+        if auditor_header(folder.path).get("sha256") != folder.run.auditor:
+            raise InputError(f"{AUDITOR_FILE} is no longer the auditor that scored this run.")
     if pairs is None:
         if folder.run.pairs is None:
             raise InputError("the pairs came from a Dataset. Pass it to cw.scoring.write_report.")
@@ -75,34 +92,34 @@ def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
     return Feed(pairs, auditor, version="")
 
 
-def _explained(feed: Feed, row: Row) -> Explanation:
+def _explained(feed: Feed, row: Row, is_old: bool) -> Explanation:
     pair = feed.read(row["position"])
     if not pair.arrays:
         raise InputError(pair.row["error"])
     source, edited, options = next(stacked([[pair]])).call(feed.auditor)
     why = feed.auditor.explain(source, edited, **options)
     if pair.row["id"] != row["id"] or not math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6):
-        raise InputError("this pair has changed since it was audited.")
+        changed = "this pair has changed since it was audited"
+        raise InputError(f"{changed}, or this version of cwtorch grades it differently." if is_old else f"{changed}.")
     return why
 
 
 def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) -> tuple[bytes, str]:
     """A pair's JPEG and its explanation. Both are kept in the folder, so that a report outlives the images."""
-    stem = folder.path / PICTURES / f"{row['position']}-{row['stamp']}"
-    files = stem.with_suffix(".jpg"), stem.with_suffix(".txt")
+    files = folder.picture_files(row)
     if all(file.exists() for file in files):
         return files[0].read_bytes(), files[1].read_text(encoding="utf-8")
     try:
         if isinstance(feed := reopen(), str):
             raise InputError(feed)
-        why = _explained(feed, row)
+        why = _explained(feed, row, is_old=folder.run.format < FORMAT)
     except InputError as error:
         return b"", f"No picture: {error}"
     why.figure().savefig(picture := io.BytesIO(), format="jpeg", pil_kwargs={"quality": 88})
     with suppress(OSError):  # the folder may be someone else's, and read-only
-        stem.parent.mkdir(exist_ok=True)
+        files[0].parent.mkdir(exist_ok=True)
         for file, content in zip(files, (picture.getvalue(), why.text.encode()), strict=True):
-            with atomic(file) as draft:
+            with outputs.atomic(file) as draft:
                 draft.write_bytes(content)
     return picture.getvalue(), why.text
 
@@ -124,6 +141,7 @@ def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
         "css": "{:.2%}".format,
         "role": lambda role: names[role] if role < len(names) else f"role {role}",
         "deciding_grade": deciding_grade,
+        "advice": advice,
     }
     largest = {name: sorted(found.items(), key=lambda item: -item[1].count) for name, found in summary.by.items()}
     return environment.get_template("report.html.jinja").render(
@@ -139,7 +157,20 @@ def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
         blocking=summary.blocking.most_common(LISTED_ROLES),
         breakdowns={name: (sorted(found[:LISTED_GROUPS]), len(found)) for name, found in largest.items() if found},
         cases=cases,
+        skipped=run.skipped[:LISTED_FILES],
+        seal=outputs.BLANK_SEAL,
     )
+
+
+def report_target(folder: Path, out: PathLike | None = None) -> Path:
+    """The file that `write_report` would write, if that costs no other file."""
+    own = folder / REPORT_FILE
+    if out is None or os.path.realpath(out) == os.path.realpath(own):
+        if not own.is_symlink():
+            outputs.check_replaceable(own, is_report)
+            return own
+        out = os.path.realpath(own)
+    return outputs.check_output(out, is_report)
 
 
 def write_report(
@@ -158,13 +189,16 @@ def write_report(
             of your own or the auditor holds callables. Without them the worst pairs are listed in words.
         worst: how many pairs are shown, up to 100.
         partial: whether an unfinished run may be reported.
+
+    Raises:
+        InputError: `out` is another file of a run, or holds something other than an earlier report. It is left alone.
     """
     found = Folder(folder)
     if whole_number("worst", worst, 0) > MOST_WORST:
         raise InputError(f"worst was {worst}. Pass at most {MOST_WORST}; read_results has every pair.")
-    if auditor is not None and auditor.fingerprint() != found.run.auditor:
+    if auditor is not None and not _scored(auditor, found):
         raise InputError(f"auditor is not the one that scored {found.path}. Pass that one, or none.")
-    summary = summarize(folder, partial=partial)
+    target, summary = report_target(found.path, out), summarize(folder, partial=partial)
 
     @cache
     def reopen() -> Feed | str:
@@ -180,7 +214,6 @@ def write_report(
         picture, words = _illustration(found, row, reopen)
         cases.append({**row, "picture": base64.b64encode(picture).decode(), "words": words})
     page = _page(summary, found.path.resolve().name, cases)
-    target = found.path / REPORT_FILE if out is None else Path(out)
     with writing(target) as draft:
-        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
-    return target
+        draft.write_bytes(outputs.sealed(page.encode(errors="backslashreplace")))
+    return found.path / REPORT_FILE if out is None else Path(out)

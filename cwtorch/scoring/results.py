@@ -8,24 +8,26 @@ import csv
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import safetensors
 
 from cwtorch.errors import InputError
-from cwtorch.storage import PathLike, atomic
+from cwtorch.io import outputs
+from cwtorch.io.outputs import PathLike, atomic
+from cwtorch.io.run_files import AUDITOR_FILE as AUDITOR_FILE
+from cwtorch.io.run_files import PART_NAME, PARTS, PICTURES, RUN_FILE
+from cwtorch.scoring.plan import Run
 
-FORMAT = 2
-RUN_FILE, AUDITOR_FILE, REPORT_FILE = "run.json", "run-auditor.safetensors", "report.html"
-PARTS, PICTURES = "parts", "pictures"
 Row = dict[str, Any]
+UNREADABLE, NOTHING_TO_AUDIT = "unreadable", "nothing to audit"
 
 SCHEMA = pa.schema(
     {
@@ -43,45 +45,30 @@ SCHEMA = pa.schema(
         "blocked": pa.list_(pa.int32()),
         "audited": pa.float64(),
         "changed": pa.float64(),
-        "changed_outside": pa.float64(),
         "parameters": pa.list_(pa.float64()),
         "lower": pa.float64(),
         "upper": pa.float64(),
         "repair_lower": pa.int32(),
         "valid": pa.bool_(),
-        "reason": pa.string(),
         "error": pa.string(),
-        "resize": pa.string(),
         "action": pa.string(),
         "unit": pa.string(),
         "group": pa.string(),
         "position": pa.int64(),
         "stamp": pa.uint32(),
+        "changed_outside": pa.float64(),
+        "reason": pa.string(),
+        "resize": pa.string(),
     }
 )
-
-
-@dataclass(frozen=True)
-class Run:
-    """The contents of `run.json`; docs/scoring.md describes them."""
-
-    count: int
-    part_size: int
-    auditor: str
-    input: str
-    threshold: float
-    description: str
-    grid: list[int] | None
-    role_names: list[str] | None
-    pairs: dict[str, Any] | None
-    probe: list[float] | None
+_FORMAT_1_COLUMNS = SCHEMA.names[: SCHEMA.names.index("stamp") + 1]
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def writing(path: Path, replace: bool = True) -> Iterator[Path]:
     """`atomic`, with an error that names the file."""
     try:
-        with atomic(path) as draft:
+        with atomic(path, replace) as draft:
             yield draft
     except OSError as error:
         raise OSError(
@@ -91,87 +78,130 @@ def writing(path: Path) -> Iterator[Path]:
         ) from error
 
 
+def part_files(folder: Path) -> dict[int, Path]:
+    """Whatever has the name of a part, by its number."""
+    names = os.listdir(folder / PARTS) if (folder / PARTS).is_dir() else []
+    return dict(
+        sorted((int(match[1]), folder / PARTS / match[0]) for match in map(PART_NAME.fullmatch, names) if match)
+    )
+
+
+def part_marks(file: Path) -> dict[bytes, bytes] | None:
+    """The entries that cwtorch put in a Parquet file's metadata, or None if the file cannot be read."""
+    try:
+        metadata = pq.read_schema(file).metadata or {}
+    except (ValueError, OSError, pa.ArrowException):
+        return None
+    return {name: value for name, value in metadata.items() if name.startswith(b"cwtorch.")}
+
+
+def auditor_header(folder: Path) -> dict[str, Any]:
+    """The `config` and `sha256` of the folder's auditor as they were saved, or nothing."""
+    try:
+        with safetensors.safe_open(os.fspath(folder / AUDITOR_FILE), "pt") as file:
+            return dict(json.loads((file.metadata() or {})["cwtorch"]))
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return {}
+
+
 class Folder:
     """An existing result folder."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        file = self.path / RUN_FILE
-        if not file.is_file():
-            raise InputError(f"{self.path} has no {RUN_FILE}. Pass the --out folder of an audit.")
-        try:
-            fields = json.loads(file.read_text(encoding="utf-8"))
-            version = fields["cwtorch_results"]
-            if version in (1, FORMAT):
-                self.run = Run(**{name: fields[name] for name in Run.__annotations__})
-                self.parts = range(-(-self.run.count // self.run.part_size))
-        except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
-            raise InputError(f"{file} is damaged or not cwtorch's ({error!r}). Use another folder.") from error
-        if version not in (1, FORMAT):
-            raise InputError(f"{self.path} has format version {version}, and this is {FORMAT}. Upgrade cwtorch.")
-        self._marks = {b"cwtorch.auditor": self.run.auditor.encode(), b"cwtorch.input": self.run.input.encode()}
+        self.run = run = Run.read(self.path)
+        self.parts = range(-(-run.count // run.part_size))
+        self.marks = {b"cwtorch.auditor": run.auditor.encode(), b"cwtorch.input": run.input.encode()}
+        if run.format > 1:
+            self.marks[b"cwtorch.run"] = run.id.encode()
+        else:
+            saved = auditor_header(self.path)
+            if saved.get("sha256") == run.auditor and (threshold := saved["config"]["threshold"]) != run.threshold:
+                raise InputError(f"{self.path / RUN_FILE} was edited: its auditor's threshold is {threshold!r}.")
 
-    @classmethod
-    def create(cls, path: Path, run: Run, restart: bool) -> "Folder":
-        """Open the folder, which is begun for `run` if it holds none, or on a `restart`."""
-        owned = [path / name for name in (PARTS, PICTURES, REPORT_FILE, AUDITOR_FILE)]
-        if (path / RUN_FILE).exists():
-            folder = cls(path)
-            if not restart:
-                return folder
-            for each in owned:
-                shutil.rmtree(each) if each.is_dir() else each.unlink(missing_ok=True)
-        elif foreign := [each for each in owned if each.exists()]:
-            raise InputError(f"{foreign[0]} exists and is not from an audit. Move it, or use another folder.")
-        path.mkdir(parents=True, exist_ok=True)
-        with writing(path / RUN_FILE) as draft:
-            draft.write_text(json.dumps({"cwtorch_results": FORMAT, **asdict(run)}, indent=1) + "\n", encoding="utf-8")
-        return cls(path)
+    def resolve(self, relative: str) -> str:
+        """A path that `run.json` holds."""
+        return os.path.normpath(self.path.resolve() / relative)
 
     def locations(self) -> dict[str, str]:
         """Where the run found its pairs, as arguments of `Pairs`."""
-        paths = self.run.pairs["paths"] if self.run.pairs else {}
-        return {name: os.path.normpath(self.path.resolve() / path) for name, path in paths.items()}
+        return {name: self.resolve(path) for name, path in (self.run.pairs["paths"] if self.run.pairs else {}).items()}
 
     def file(self, part: int) -> Path:
         return self.path / PARTS / f"part-{part:06d}.parquet"
 
+    def picture_files(self, row: Row) -> tuple[Path, Path]:
+        """Where a pair's picture and its explanation are kept."""
+        stem = "-".join(filter(None, (str(row["position"]), str(row["stamp"]), self.run.id)))
+        return self.path / PICTURES / f"{stem}.jpg", self.path / PICTURES / f"{stem}.txt"
+
     def positions(self, part: int) -> range:
         return range(self.run.count)[part * self.run.part_size : (part + 1) * self.run.part_size]
 
+    def pairs_in(self, parts: Sequence[int]) -> int:
+        return sum(len(self.positions(part)) for part in parts)
+
     def finished(self) -> list[int]:
-        return [part for part in self.parts if self.file(part).exists()]
+        files = part_files(self.path)
+        for part, file in files.items():
+            if part not in self.parts and part_marks(file):
+                raise InputError(
+                    f"{file} lies past the count of {self.run.count:,} pairs in {RUN_FILE}. Either that was edited, "
+                    "or the part comes from another run and should be moved away."
+                )
+        return [part for part in files if part in self.parts]
 
     def write(self, part: int, rows: list[Row]) -> None:
-        table = pa.Table.from_pylist(sorted(rows, key=lambda row: row["position"]), SCHEMA.with_metadata(self._marks))
+        schema = SCHEMA.with_metadata({**self.marks, b"checksum": outputs.BLANK_SEAL.encode()})
+        table = pa.Table.from_pylist(sorted(rows, key=lambda row: row["position"]), schema)
         with writing(self.file(part)) as draft:
-            pq.write_table(table, draft, write_page_checksum=True)
+            pq.write_table(table, draft)
+            draft.write_bytes(outputs.sealed(draft.read_bytes()))
 
     def read(self, part: int, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
-        file, remedy = self.file(part), "Delete it and run the audit again, which redoes only its pairs."
+        """A part's rows, once they are known to be undamaged, of this run and in their place."""
+        file, remedy = self.file(part), "Move or delete it and run the audit again, which redoes only its pairs."
+        content, is_old = file.read_bytes(), self.run.format == 1
         try:
-            with pq.ParquetFile(file, page_checksum_verification=True) as stored:
-                table = stored.read(list(columns), use_threads=False)
-        except (ValueError, OSError) as error:
+            if not (is_old or outputs.is_sealed(content)):
+                raise ValueError("it does not match its checksum")
+            stored = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            table = stored.read(None if is_old else [*{"position", *columns}], use_threads=False)
+            is_ours = self.marks.items() <= (table.schema.metadata or {}).items()
+            table = _migrated(table) if is_old and is_ours else table
+        except (ValueError, OSError, KeyError, pa.ArrowException) as error:
             raise InputError(f"{file} is damaged ({error}). {remedy}") from error
-        if not self._marks.items() <= (table.schema.metadata or {}).items() or len(table) != len(self.positions(part)):
+        if not is_ours:
             raise InputError(f"{file} comes from another run. {remedy}")
-        for name in set(columns) - set(table.column_names):  # format 1 has fewer columns
-            table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+        expected = self.positions(part)
+        if len(table) != len(expected) or table["position"].to_pylist() != list(expected):
+            raise InputError(
+                f"{file} does not hold pairs {expected[0]:,} to {expected[-1]:,}: it was renamed, or the count or part "
+                f"size in {RUN_FILE} was edited. Undo that. Otherwise: {remedy}"
+            )
         return table.select(list(columns))
 
     def tables(self, partial: bool, rows: int = 8192) -> Iterator[pa.Table]:
         """The finished rows in order, about `rows` at a time. Unless `partial`, the run must be complete."""
         parts = self.finished()
         if not partial and len(parts) < len(self.parts):
-            done = sum(len(self.positions(part)) for part in parts)
+            done = self.pairs_in(parts)
+            if parts:  # an edited count looks like an unfinished run, unless the last part says otherwise
+                self.read(parts[-1], ["position"])
             raise InputError(
                 f"{self.path} holds {done:,} of {self.run.count:,} pairs. Run the audit again to finish it, or ask "
-                "for what there is with --partial (partial=True in Python)."
+                "for what there is with partial=True."
             )
         step = max(rows // self.run.part_size, 1)
         for start in range(0, len(parts), step):
             yield pa.concat_tables(self.read(part) for part in parts[start : start + step])
+
+
+def _migrated(table: pa.Table) -> pa.Table:
+    """Rows of format 1 with today's columns. Of the reasons, only that of an error is known."""
+    added = {field.name: pa.nulls(len(table), field.type) for field in SCHEMA}
+    added["reason"] = pc.if_else(table["error"].is_valid(), UNREADABLE, added["reason"])
+    return pa.table(added | {name: table[name] for name in _FORMAT_1_COLUMNS}, SCHEMA)
 
 
 def read_results(folder: PathLike, *, partial: bool = False) -> pd.DataFrame:
@@ -187,10 +217,19 @@ def read_results(folder: PathLike, *, partial: bool = False) -> pd.DataFrame:
     return frame
 
 
+is_exported = outputs.starts_with(
+    *((",".join(names) + "\r\n").encode("utf-8-sig") for names in (SCHEMA.names, _FORMAT_1_COLUMNS))
+)
+
+
 def export_csv(folder: PathLike, path: PathLike, *, partial: bool = False) -> None:
-    """Write the results as UTF-8 CSV, in constant memory. Text that a spreadsheet would run gets a leading `'`."""
-    tables = Folder(folder).tables(partial)
-    with writing(Path(path)) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    """Write the results as UTF-8 CSV, in constant memory. Text that a spreadsheet would run gets a leading `'`.
+
+    Raises:
+        InputError: `path` is a file of a run, or holds something other than an earlier export. It is left alone.
+    """
+    tables, target = Folder(folder).tables(partial), outputs.check_output(path, is_exported)
+    with writing(target) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(SCHEMA.names)
         for table in tables:

@@ -1,28 +1,30 @@
-"""Auditing and calibrating over pairs that need not fit in memory."""
+"""Auditing pairs that need not fit in memory."""
 
-import copy
 import os
+import secrets
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cwtorch.audit import Auditor, calibration
+from cwtorch.audit import Auditor
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike
+from cwtorch.io.run_files import RUN_FILE
 from cwtorch.scoring import stream
 from cwtorch.scoring.batches import stacked
+from cwtorch.scoring.beginning import ELSEWHERE, begin, same_run
 from cwtorch.scoring.feed import Feed
-from cwtorch.scoring.results import AUDITOR_FILE, PARTS, RUN_FILE, Folder, Row, Run
-from cwtorch.scoring.summary import Summary, deciding_grade, summarize
-from cwtorch.scoring.team import Team
-from cwtorch.storage import PathLike
-
-_ELSEWHERE = "Use another --out folder, or discard the old results with --restart (restart=True in Python)."
+from cwtorch.scoring.plan import Run
+from cwtorch.scoring.results import Folder, Row, writing
+from cwtorch.scoring.summary import Summary, first_few, summarize
+from cwtorch.scoring.team import Team, launched
 
 
 def score(
@@ -50,41 +52,82 @@ def score(
         part_size: rows in each Parquet part of a new run. A killed run loses only its unfinished parts.
         version: a name for the contents of a Dataset. Without one, resuming reads finished items again to see
             that they have not changed.
-        restart: whether to discard the results in `out`.
-        shard: whether processes under torchrun share the work. All must then make this call.
+        restart: whether to discard the results in `out`. Other files there are kept.
+        shard: whether processes under torchrun, srun or mpirun share the work. All must then make this call.
 
     Raises:
-        InputError: `out` holds results of another auditor or other input. It is left as it was.
+        InputError: `out` holds results of another auditor or other input, or another file under a name that the
+            run needs. It is left as it was.
     """
-    feed, team, path, device = Feed(pairs, auditor, version), Team(shard), Path(out), stream.chosen_device(device)
-    run = _planned(feed, path, part_size, team.size, device)
-    team.agree(lambda: _begin(path, run, auditor, restart) if team.rank == 0 else None)
-    finished = team.agree(lambda: _same_run(path, run).finished())
-    folder = Folder(path)
-    team.agree(lambda: _check_unchanged(folder, feed, finished[team.rank :: team.size], progress and team.rank == 0))
+    feed = Feed(pairs, auditor, version)
+    with launched(Path(out), shard) as team:
+        options: dict[str, Any] = {"device": device, "workers": workers, "part_size": part_size}
+        return score_in_team(team, feed, Path(out), restart=restart, progress=progress, **options)
 
-    mine = sorted(set(folder.parts) - set(finished))[team.rank :: team.size]
-    positions = np.concatenate([np.arange(0), *(np.array(folder.positions(part)) for part in mine)])
-    waiting: dict[int, list[Row]] = defaultdict(list)
-    ids: set[str] = set()
-    title = "Auditing" if team.size == 1 else f"Auditing (1 of {team.size} processes)"
-    done = sum(len(folder.positions(part)) for part in finished) if team.size == 1 else 0
-    with stream.progress_bar(progress and team.rank == 0, title, done + len(positions), done) as bar:
-        for rows in stream.rows(feed, positions, device, workers):
-            if feed.files is None:
-                _claim(ids, (row["id"] for row in rows if "error" not in row))
-            for row in rows:
-                part = row["position"] // folder.run.part_size
-                waiting[part].append(row)
-                if len(waiting[part]) == len(folder.positions(part)):
-                    folder.write(part, waiting.pop(part))
-            bar.advance(len(rows))
-    team.agree(lambda: None)
-    if feed.files is None and len(mine) < len(folder.parts):  # other processes wrote ids too
-        ids.clear()
+
+def score_in_team(
+    team: Team,
+    feed: Feed,
+    out: Path,
+    *,
+    device: str | torch.device | None,
+    workers: int | None,
+    restart: bool,
+    part_size: int | None = None,
+    progress: bool = True,
+) -> Summary:
+    """`score`, for a caller that needs to know afterwards whether it leads the team."""
+    chosen, show = stream.chosen_device(device), progress and team.rank == 0
+    workers = None if workers is None else whole_number("workers", workers, 0)  # before a restart discards anything
+    run = _planned(feed, out, part_size, team.size, chosen)
+    finished: list[int] = team.once(lambda: begin(out, run, feed.auditor, restart))
+    written: list[int] = []
+
+    def in_shares(parts: list[int], shares: list[int]) -> list[int]:
+        return sorted(part for share in shares for part in parts[share :: team.size])
+
+    def check(shares: list[int]) -> None:
+        _check_unchanged(same_run(out, run), feed, in_shares(finished, shares), show)
+
+    def audit(shares: list[int]) -> None:
+        folder = Folder(out)
+        mine = in_shares(sorted(set(folder.parts) - set(finished)), shares)
+        mine = [part for part in mine if not folder.file(part).exists()]  # a task that died may have begun this share
+        title = "Auditing" if team.size == 1 else f"Auditing ({len(shares)} of {team.size} shares)"
+        done = folder.pairs_in(finished) if team.size == 1 else 0
+        with stream.progress_bar(show, title, done + folder.pairs_in(mine), done) as bar:
+            for count in _audit(folder, feed, mine, chosen, workers):
+                bar.advance(count)
+        written.extend(mine)
+        if (
+            0 in shares
+            and (current := replace(folder.run, pairs=run.pairs, skipped=run.skipped)).text() != folder.run.text()
+        ):
+            with writing(out / RUN_FILE) as draft:  # the images have moved, or other files have come or gone
+                draft.write_text(current.text(), encoding="utf-8")
+
+    team.divide(check, audit)
+    if feed.files is None and len(written) < len((folder := Folder(out)).parts):  # other processes wrote ids too
+        ids: set[str] = set()
         for part in folder.parts:
             _claim(ids, (row["id"] for row in folder.read(part, ["id", "error"]).to_pylist() if row["error"] is None))
-    return summarize(path)
+    return summarize(out)
+
+
+def _audit(folder: Folder, feed: Feed, parts: list[int], device: torch.device, workers: int | None) -> Iterator[int]:
+    """Write each of `parts` once all its rows are in, and yield the number of pairs in each batch."""
+    positions = np.concatenate([np.arange(0), *(np.array(folder.positions(part)) for part in parts)])
+    waiting: dict[int, list[Row]] = defaultdict(list)
+    ids: set[str] = set()
+    for rows in stream.rows(feed, positions, device, workers):
+        if feed.files is None:
+            _claim(ids, (row["id"] for row in rows if "error" not in row))
+        for row in rows:
+            part = row["position"] // folder.run.part_size
+            waiting[part].append(row)
+            if len(waiting[part]) == len(folder.positions(part)):
+                folder.write(part, waiting.pop(part))
+        yield len(rows)
 
 
 def _claim(ids: set[str], new: Iterable[str]) -> None:
@@ -105,7 +148,7 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         where = {"paths": paths, "options": files.options}
     own_roles, atlas, roles = feed.has_own_roles, auditor.atlas, auditor.roles
     grid = None if own_roles else roles.cells
-    witnesses = ", ".join(map(repr, atlas.names[:3])) + f" and {len(atlas.names) - 3} more" * (len(atlas.names) > 3)
+    witnesses = first_few(atlas.names, 3)
     regions = "each pair's own" if own_roles else "{}×{} grid".format(*grid) if grid else len(roles)
     return Run(
         count=len(feed),
@@ -119,6 +162,8 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         role_names=None if own_roles or grid else list(roles.names),
         pairs=where,
         probe=_probe(feed, device) if auditor.atlas.renders else None,
+        id=secrets.token_hex(8),
+        skipped=[_relative(os.fspath(file), out) for file in getattr(files, "skipped", ())],
     )
 
 
@@ -141,82 +186,14 @@ def _relative(path: str, out: Path) -> str:
         return path
 
 
-def _begin(path: Path, run: Run, auditor: Auditor, restart: bool) -> None:
-    Folder.create(path, run, restart)
-    _same_run(path, run)
-    (path / PARTS).mkdir(exist_ok=True)
-    if not (path / AUDITOR_FILE).exists():
-        auditor.save(path / AUDITOR_FILE)
-
-
-def _same_run(path: Path, run: Run) -> Folder:
-    if not (path / RUN_FILE).exists():
-        raise InputError(f"this host cannot see {path / RUN_FILE}. Put --out on storage that all hosts share.")
-    folder = Folder(path)
-    if (old := folder.run).auditor != run.auditor:
-        raise InputError(
-            f"{path} holds results of another auditor ({old.description}; threshold {old.threshold:g}). {_ELSEWHERE}"
-        )
-    if old.input != run.input:
-        counts = f"{old.count:,} pairs then, {run.count:,} now" if old.count != run.count else "as many pairs"
-        raise InputError(
-            f"{path} holds results for other input ({counts}): the ids, paths or reading options differ. {_ELSEWHERE}"
-        )
-    if old.probe and run.probe and not np.allclose(old.probe, run.probe, rtol=1e-3, atol=1e-4):
-        raise InputError(f"the atlas's transforms, or the first pair, changed since {path} was begun. {_ELSEWHERE}")
-    return folder
-
-
 def _check_unchanged(folder: Folder, feed: Feed, parts: list[int], progress: bool) -> None:
-    total = sum(len(folder.positions(part)) for part in parts)
+    total = folder.pairs_in(parts)
     with stream.progress_bar(progress and total > 0, "Checking finished pairs", total) as bar:
         for part in parts:
             for row in folder.read(part, ["position", "id", "stamp"]).to_pylist():
                 if feed.stamp(row["position"]) != row["stamp"]:
                     raise InputError(
                         f"pair {row['id']!r} has changed since it was audited. To audit it and its neighbours again, "
-                        f"delete {folder.file(part)}. Otherwise: {_ELSEWHERE}"
+                        f"delete {folder.file(part)}. Otherwise: {ELSEWHERE}"
                     )
             bar.advance(len(folder.positions(part)))
-
-
-def calibrate(
-    pairs: Any,
-    auditor: Auditor,
-    coverage: float = 0.975,
-    *,
-    device: str | torch.device | None = None,
-    workers: int | None = None,
-    progress: bool = True,
-) -> Auditor:
-    """`Auditor.calibrate` over `pairs` that are known to be coherent, in any form that `score` takes.
-
-    It calibrates per unit and per action if the pairs have them, and returns `auditor`.
-
-    Raises:
-        InputError: a pair is unreadable or invalid, or there are too few. The auditor is then unchanged.
-    """
-    share, feed = calibration.checked_coverage(coverage), Feed(pairs, auditor, version="")
-    feed.auditor = raw = copy.copy(auditor)
-    raw.threshold, raw.action_thresholds = 0.0, None
-    grades: list[float] = []
-    units: list[Any] = []
-    requests: list[str] = []
-    with stream.progress_bar(progress, "Calibrating", len(feed)) as bar:
-        for rows in stream.rows(feed, np.arange(len(feed)), stream.chosen_device(device), workers, diagnostics=False):
-            for row in rows:
-                grade = deciding_grade(row) if row["valid"] else np.inf
-                if grade == np.inf:
-                    cause = row.get("error") or "it holds NaN, or has no more audited roles than exceptions."
-                    raise InputError(f"coherent pair {row['id']!r} cannot be used: {cause}")
-                if row.get("unit", "") is None:
-                    raise InputError(f"coherent pair {row['id']!r} has no unit. Give one to every pair, or to none.")
-                grades.append(grade)
-                units += [row["unit"]] if "unit" in row else []
-                requests += [row["action"]] if "requested" in row else []
-            bar.advance(len(rows))
-    if requests and not feed.actions:
-        raise InputError("calibration by action needs named witnesses. Use cw.atlas.stored(names).")
-    found = calibration.thresholds(grades, units, [feed.indices[action] for action in requests], feed.actions, share)
-    auditor.threshold, auditor.action_thresholds = found
-    return auditor

@@ -1,17 +1,19 @@
 """The statistics of a result folder, gathered in one pass over its parts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cwtorch.bounds.calibration import clopper_pearson
-from cwtorch.scoring.results import Folder, Row, Run
-from cwtorch.storage import PathLike
+from cwtorch import audit
+from cwtorch.io.outputs import PathLike
+from cwtorch.scoring.intervals import Rate, percent, rate
+from cwtorch.scoring.plan import Run
+from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row
 
 MOST_WORST, LISTED_ERRORS = 100, 10
 UNCHANGED = 1 / 255
@@ -19,74 +21,55 @@ UNCHANGED = 1 / 255
 RATIO_EDGES = 10.0 ** (np.arange(-160, 161) / 40)
 """Bin edges for grades, as multiples of the threshold; one edge is exactly 1."""
 SHARE_EDGES = np.arange(1, 20) / 20
-
-
-class Rate(NamedTuple):
-    """`hits` out of all pairs, with a 95% interval."""
-
-    hits: int
-    rate: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{percent(self.rate)} ({percent(self.low)} to {percent(self.high)})"
-
-
-def percent(share: float) -> str:
-    """To one decimal, but never rounded to all or none.
-
-    >>> percent(0.99999), percent(0.25), percent(1)
-    ('99.9%', '25.0%', '100.0%')
-    """
-    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}" if share == share else "n/a"
-
-
-def rate(hits: int, sizes: Iterable[int], singles: int = 0) -> Rate:
-    """A share of pairs, whose units have these `sizes`; `singles` more pairs are each their own unit.
-
-    The interval is Clopper and Pearson's, on Kish's effective number of units, (Σn)² / Σn². It takes the pairs of a
-    unit to be wholly dependent, and is the exact one when every unit has one pair.
-
-    >>> print(rate(0, [100] * 10))
-    0.0% (0.0% to 30.8%)
-    """
-    counts = np.fromiter(sizes, float)
-    pairs = counts.sum() + singles
-    if not pairs:
-        return Rate(0, float("nan"), 0.0, 1.0)
-    units = pairs**2 / (counts @ counts + singles)
-    low, high = clopper_pearson(units * (hits / pairs), units, 0.025)
-    return Rate(hits, float(hits / pairs), float(low), float(high))
+UNRECORDED = "reason not recorded"
+"""Stands for the reason of an invalid pair in format 1."""
 
 
 @dataclass
 class Tally:
-    """Counts over some pairs. Rates are shares of them all, so a pair with an error lowers `acceptance`."""
+    """Counts over some pairs. Rates are shares of `rated`, so a pair with an error lowers `acceptance`."""
 
     count: int = 0
-    errors: int = 0
-    invalid: int = 0
-    """Pairs that were read but have no real result."""
+    reasons: Counter[str] = field(default_factory=Counter)
+    """The pairs that have no real result, by their `reason`."""
     _sums: Counter[str] = field(default_factory=Counter, repr=False)
     _units: Counter[Hashable] = field(default_factory=Counter, repr=False)
+    """The rated pairs of each named unit."""
 
     def add(self, columns: dict[str, NDArray[Any]], rows: Any = slice(None)) -> None:
-        units = columns["unit"][rows]
+        units, reasons = columns["unit"][rows], columns["reason"][rows]
         self.count += len(units)
-        self.errors += int(columns["failed"][rows].sum())
-        self.invalid += int(columns["invalid"][rows].sum())
+        self.reasons.update(filter(None, reasons))
         self._sums.update(
             {name: int(columns[name][rows].sum()) for name in ("accepted", "passes_locally", "patchwork")}
         )
-        self._units.update(filter(None, units))
+        self._units.update(filter(None, units[reasons != NOTHING_TO_AUDIT]))
 
-    def _rate(self, name: str) -> Rate:
-        return rate(self._sums[name], self._units.values(), self.count - self._units.total())
+    @property
+    def errors(self) -> int:
+        return self.reasons[UNREADABLE]
+
+    @property
+    def invalid(self) -> int:
+        """Pairs that were read but have no real result."""
+        return self.reasons.total() - self.errors
+
+    @property
+    def nothing_to_audit(self) -> int:
+        """Invalid pairs whose own mask leaves too little. That is no doing of the edit, so no rate counts them."""
+        return self.reasons[NOTHING_TO_AUDIT]
+
+    @property
+    def rated(self) -> int:
+        return self.count - self.nothing_to_audit
 
     @property
     def units(self) -> int:
-        return len(self._units) + self.count - self._units.total()
+        """The units of the rated pairs. A pair that names none is its own."""
+        return len(self._units) + self.rated - self._units.total()
+
+    def _rate(self, name: str) -> Rate:
+        return rate(self._sums[name], self._units.values(), singles=self.rated - self._units.total())
 
     @property
     def acceptance(self) -> Rate:
@@ -99,6 +82,35 @@ class Tally:
     @property
     def patchwork_rate(self) -> Rate:
         return self._rate("patchwork")
+
+    def passes(self, least: float) -> bool:
+        """Whether acceptance is at least `least`. With no rated pair it never is."""
+        return self.rated > 0 and self._sums["accepted"] / self.rated >= least
+
+
+@dataclass
+class MaskCheck:
+    """Tells from where the edits changed the images whether their masks mark the wrong side."""
+
+    edited: int = 0
+    """Pairs with a mask in which anything changed."""
+    mostly_outside: int = 0
+    """Those whose protected area changed more than twice as much as the masked one."""
+
+    def add(self, changed: NDArray[np.float64], changed_outside: NDArray[np.float64]) -> None:
+        edited = np.isfinite(changed + changed_outside) & (np.maximum(changed, changed_outside) > UNCHANGED)
+        self.edited += int(edited.sum())
+        self.mostly_outside += int((changed_outside > 2 * changed)[edited].sum())
+
+    @property
+    def looks_inverted(self) -> bool:
+        return 2 * self.mostly_outside > self.edited
+
+    def __str__(self) -> str:
+        return (
+            f"The masks look inverted: in {self.mostly_outside:,} of {self.edited:,} pairs the edit changed the "
+            "protected area far more than the masked one. Check which colour marks the edited area."
+        )
 
 
 class Spread:
@@ -123,14 +135,19 @@ class Summary(Tally):
     Attributes:
         acceptance, local_acceptance, patchwork_rate: each a `Rate`.
         by: for "action" and "group", a `Tally` for each value.
+        reasons: the number of pairs with no real result, for each reason.
         unchanged: valid pairs whose edit did nothing.
+        resized: the number of pairs whose sizes were matched, for each way of matching them.
+        skipped: the files in the input folders that were not read as images.
+        masks: `masks.looks_inverted` says whether most edits changed the protected area, not the masked one.
         blocking: for each role, the valid pairs in which it exceeds the threshold.
         worst, failures: the rows with the highest grades, and the first with errors.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, skipped: Sequence[str] = ()) -> None:
         super().__init__()
-        self.run, self.unchanged = run, 0
+        self.run, self.skipped, self.unchanged, self.masks = run, tuple(skipped), 0, MaskCheck()
+        self.resized: Counter[str] = Counter()
         self.by: dict[str, dict[str, Tally]] = {"action": defaultdict(Tally), "group": defaultdict(Tally)}
         self.blocking: Counter[int] = Counter()
         self.worst: list[Row] = []
@@ -145,8 +162,11 @@ class Summary(Tally):
         valid, accepted, failed = columns["valid"], columns["accepted"], table["error"].is_valid().to_numpy()
         # Costs are compared with the threshold in their own precision, which a row does not record.
         local = valid & (accepted | columns["patchwork"] | (columns["local"] <= self.run.threshold))
-        columns |= {"failed": failed, "invalid": ~valid & ~failed, "passes_locally": local}
+        reasons = np.where(failed, UNREADABLE, np.where(valid, "", table["reason"].fill_null(UNRECORDED).to_numpy()))
+        columns |= {"reason": reasons, "passes_locally": local}
         self.add(columns)
+        self.resized.update(table["resize"].drop_null().to_pylist())
+        self.masks.add(columns["changed"], table["changed_outside"].to_numpy())
         for name, tallies in self.by.items():
             members: dict[str, list[int]] = defaultdict(list)
             for row, label in enumerate(table[name].to_pylist() if table[name].null_count < len(table) else ()):
@@ -170,21 +190,52 @@ class Summary(Tally):
 
     def __repr__(self) -> str:
         of = "" if self.count == self.run.count else f" of {self.run.count:,}"
-        units = "" if self.units == self.count else f" in {self.units:,} units"
-        lines = [
-            f"{self.count:,}{of} pairs{units}: {self.errors:,} with errors, {self.invalid:,} invalid",
+        units = "" if self.units == self.rated or self.nothing_to_audit else f" in {self.units:,} units"
+        lines = [f"{self.count:,}{of} pairs{units}: {self.errors:,} with errors, {self.invalid:,} invalid"]
+        rejected = Counter({why: n for why, n in self.reasons.items() if why not in (UNREADABLE, NOTHING_TO_AUDIT)})
+        if self.nothing_to_audit:
+            lines.append(f"Left out         {self.nothing_to_audit:,} with nothing to audit; {self.rated:,} remain")
+        if rejected:
+            lines.append(f"Invalid          {_counted(rejected)}; these count as not accepted")
+        lines += [
             f"Accepted         {self.acceptance}",
             f"Pass locally     {self.local_acceptance}",
             f"Patchworks       {self.patchwork_rate}",
             f"Audited share    {percent(self.audited.mean)} of an image, on average",
         ]
-        lines += [f"Unchanged        {self.unchanged:,} of the edits did nothing"] * bool(self.unchanged)
+        if self.unchanged:
+            lines.append(f"Unchanged        {self.unchanged:,} of the edits did nothing")
+        if self.resized:
+            lines.append(f"Sizes matched    {_counted(self.resized)}")
+        if self.skipped:
+            lines.append(skipped_note(self.skipped))
+        if self.masks.looks_inverted:
+            lines.append(str(self.masks))
         # A file name may hold a terminal's control codes.
         return "\n".join(lines + [f"Error in {row['id']!r}: {_printable(row['error'])}" for row in self.failures[:3]])
 
 
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.most_common())
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def skipped_note(files: Sequence[str]) -> str:
+    return f"Skipped {len(files):,} {'file' if len(files) == 1 else 'files'}, not read as images: {first_few(files)}"
+
+
 def _printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def advice(reason: str) -> str:
+    """One sentence on what to do about pairs with this reason."""
+    known = {each.text: each.advice for each in getattr(audit, "Reason", ()) if each}
+    return str({**known, UNRECORDED: "Audit the pairs again to learn it."}.get(reason, ""))
 
 
 def deciding_grade(row: Row) -> float:
@@ -195,7 +246,7 @@ def deciding_grade(row: Row) -> float:
 def summarize(folder: PathLike, *, partial: bool = False) -> Summary:
     """The statistics of a result folder. An unfinished run is refused unless `partial` is set."""
     found = Folder(folder)
-    summary = Summary(found.run)
+    summary = Summary(found.run, [found.resolve(file) for file in found.run.skipped])
     for table in found.tables(partial):
         summary.include(table)
     return summary

@@ -24,6 +24,16 @@ def save(tmp_path):
 
 
 @pytest.fixture
+def snapshot():
+    """The contents and times of the files under a folder."""
+
+    def take(folder):
+        return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+    return take
+
+
+@pytest.fixture
 def noise():
     generator = np.random.default_rng(0)
     return lambda *shape: generator.integers(0, 200, shape or (12, 16, 3), dtype=np.uint8)

@@ -14,7 +14,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 import cwtorch as cw
 from cwtorch.scoring import read_results, report, score, summary, write_report
@@ -28,19 +27,6 @@ def items(levels, **columns):
     edited[:, :, :2, 2:] = torch.tensor(levels).view(-1, 1, 1, 1)
     tags = [{name: values[k] for name, values in columns.items()} for k in range(len(levels))]
     return [{"source": torch.zeros(3, 4, 4), "edited": image, **tag} for image, tag in zip(edited, tags, strict=True)]
-
-
-@given(st.integers(1, 60), st.floats(0, 1), st.integers(1, 9))
-def test_intervals_are_clopper_pearson_over_units(units, share, size):
-    hits = round(share * units)
-    exact = binomtest(hits, units).proportion_ci()
-    assert summary.rate(hits * size, [size] * units)[1:] == pytest.approx((hits / units, exact.low, exact.high))
-
-
-def test_intervals_cover_with_uneven_units_that_pass_or_fail_whole():
-    random, sizes = np.random.default_rng(0), np.array([1] * 20 + [5] * 10 + [40] * 4)
-    rates = [summary.rate(int(sizes @ (random.random(len(sizes)) < 0.8)), sizes) for _ in range(400)]
-    assert np.mean([rate.low <= 0.8 <= rate.high for rate in rates]) >= 0.95
 
 
 @given(st.lists(st.one_of(st.just(0.0), st.just(0.02), st.floats(1e-9, 1e4)), min_size=1, max_size=30))

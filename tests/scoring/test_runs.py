@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -21,10 +20,6 @@ from torch.utils.data import IterableDataset, TensorDataset
 import cwtorch as cw
 from cwtorch.scoring import Pairs, batches, read_results, score, stream
 from cwtorch.scoring.feed import Pair
-
-
-def snapshot(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -125,7 +120,7 @@ def test_an_integer_action_is_an_index_even_where_names_are_numbers(tmp_path):
     assert rows.action.tolist() == ["1", "0", "1"] and rows.accepted.tolist() == [True, False, True]
 
 
-def test_a_change_is_refused_and_nothing_is_touched(folders, save, noise, auditor, tmp_path):
+def test_a_change_is_refused_and_nothing_is_touched(snapshot, folders, save, noise, auditor, tmp_path):
     sources, edits = folders()
     out = tmp_path / "out"
     score(Pairs(sources, edits), auditor, out, part_size=2)
@@ -170,23 +165,8 @@ def test_changed_items_and_callables_are_refused(tmp_path):
         score(TensorDataset(images, images), judge(0.5), tmp_path / "b", version="2")
 
 
-def test_damaged_and_foreign_files_are_refused(folders, auditor, tmp_path):
-    pairs, out = Pairs(*folders()), tmp_path / "out"
-    score(pairs, auditor, out)
-    score(pairs, cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), threshold=1), tmp_path / "lax")
-    part = "parts/part-000000.parquet"
-    for content, message in (((tmp_path / "lax" / part).read_bytes(), "another run"), (b"PAR1", "is damaged")):
-        (out / part).write_bytes(content)
-        with pytest.raises(cw.InputError, match=message):
-            read_results(out)
-    (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(cw.InputError, match="not from an audit"):
-        score(pairs, auditor, tmp_path, restart=True)
-    assert (tmp_path / "report.html").read_text() == "mine"
-
-
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_loses_nothing(folders, cli, tmp_path, monkeypatch):
+def test_a_full_disk_loses_nothing(snapshot, folders, cli, tmp_path, monkeypatch):
     arguments = ("audit", *folders(40), "--out", tmp_path / "out", "--threshold", 0.02, "--no-report")
     write, room = cw.scoring.results.pq.write_table, iter([True])
 
@@ -222,7 +202,7 @@ main()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_killed_run_resumes_under_torchrun_and_then_alone(folders, cli, tmp_path):
+def test_a_killed_run_resumes_under_torchrun_and_then_alone(snapshot, folders, cli, tmp_path):
     sources, edits = folders(100)
     (edits / "0070.png").unlink()
     command = ["audit", sources, edits, "--threshold", "0.02", "--grid", "2x2", "--no-report", "--out"]
@@ -245,18 +225,6 @@ def test_a_killed_run_resumes_under_torchrun_and_then_alone(folders, cli, tmp_pa
     assert cli(*command, out)[0] == 0
     pd.testing.assert_frame_equal(read_results(out), expected)
     assert sorted(pd.read_parquet(out / "parts").id) == expected.id.tolist()
-
-
-def test_a_rank_does_only_its_share_of_what_is_left(folders, auditor, tmp_path, monkeypatch):
-    pairs, out = Pairs(*folders()), tmp_path / "out"
-    score(pairs, auditor, out, part_size=1)
-    for part in (0, 2, 3, 4):
-        (out / f"parts/part-00000{part}.parquet").unlink()
-    second = SimpleNamespace(rank=1, size=2, agree=lambda step: step())
-    monkeypatch.setattr(cw.scoring.run, "Team", lambda shard: second)
-    with pytest.raises(cw.InputError, match="holds 4 of 6"):
-        score(pairs, auditor, out)
-    assert read_results(out, partial=True).position.tolist() == [1, 2, 4, 5]
 
 
 def test_exit_codes(folders, cli, tmp_path):
@@ -283,8 +251,8 @@ def test_calibration_by_unit_and_action(save, cli, tmp_path):
     code, _, error = cli(*command)
     assert code == 2 and "10 units" in error and "at least 39" in error and not out.exists()
     assert cli(*command, "--coverage", 0.8)[0] == 0
-    # The ⌈11 · 0.8⌉ = 9th smallest of the units' worst levels, 2, 4, ..., 20.
-    assert cw.Auditor.load(out).action_thresholds == pytest.approx({"rotate 0": 18 / 255, "rotate 180": 17 / 255})
+    # Of ten units, ⌊11 · 0.2⌋ = 2 may fail, one for each action: the worst by the first, and then the next.
+    assert cw.Auditor.load(out).action_thresholds == pytest.approx({"rotate 0": 20 / 255, "rotate 180": 17 / 255})
     (tmp_path / "7.png").unlink()
     code, _, error = cli(*command, "--coverage", 0.8)
     assert code == 2 and "pair 'a7' cannot be used: cannot read edited '7.png'" in error

@@ -1,0 +1,108 @@
+"""Calibrating over pairs that need not fit in memory."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from cwtorch.audit import Auditor, calibration
+from cwtorch.errors import InputError
+from cwtorch.scoring import stream
+from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row
+from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, first_few, skipped_note
+
+_PAIRS_FOR_MASK_CHECK = 32
+
+
+def calibrate(
+    pairs: Any,
+    auditor: Auditor,
+    coverage: float = 0.975,
+    *,
+    device: str | torch.device | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Auditor:
+    """`Auditor.calibrate` over `pairs` that are known to be coherent, in any form that `score` takes.
+
+    It calibrates per unit and per action if the pairs have them, and returns `auditor`. Pairs with nothing to audit
+    are left out, as they are from rates. It warns of those, of skipped files, and of masks that look inverted.
+
+    Raises:
+        InputError: a pair is unreadable or otherwise invalid, or there are too few. The auditor is then unchanged.
+    """
+
+    def warn(note: str) -> None:
+        warnings.warn(note, stacklevel=4)
+
+    set_threshold(pairs, auditor, coverage, device=device, workers=workers, say=warn, progress=progress)
+    return auditor
+
+
+def set_threshold(
+    pairs: Any,
+    auditor: Auditor,
+    coverage: float,
+    *,
+    device: str | torch.device | None,
+    workers: int | None,
+    say: Callable[[str], object],
+    progress: bool = True,
+) -> int:
+    """`calibrate`, which tells its notes to `say` and returns the number of pairs that it used."""
+    share, feed = calibration.checked_coverage(coverage), Feed(pairs, auditor, version="")
+    chosen = stream.chosen_device(device)
+    feed.auditor = raw = copy.copy(auditor)
+    raw.threshold, raw.action_thresholds = 0.0, None
+    if feed.files is not None:
+        if skipped := getattr(feed.files, "skipped", ()):
+            say(skipped_note(list(map(str, skipped))))
+        if feed.files.mask_marks is not None and (masks := _mask_check(feed, chosen)).looks_inverted:
+            say(str(masks))
+    grades: list[float] = []
+    units: list[Any] = []
+    requests: list[str] = []
+    left_out: list[str] = []
+    with stream.progress_bar(progress, "Calibrating", len(feed)) as bar:
+        for rows in stream.rows(feed, np.arange(len(feed)), chosen, workers, diagnostics=False):
+            for row in rows:
+                if row.get("reason") == NOTHING_TO_AUDIT:
+                    left_out.append(row["id"])
+                    continue
+                grades.append(_usable_grade(row))
+                units += [row["unit"]] if "unit" in row else []
+                requests += [row["action"]] if "requested" in row else []
+            bar.advance(len(rows))
+    if not grades:
+        raise InputError(f"every coherent pair has nothing to audit. {advice(NOTHING_TO_AUDIT)}")
+    if left_out:
+        say(f"Left out {len(left_out):,} of {len(feed):,} pairs, with nothing to audit: {first_few(sorted(left_out))}")
+    if requests and not feed.actions:
+        raise InputError("calibration by action needs named witnesses. Use cw.atlas.stored(names).")
+    found = calibration.thresholds(grades, units, [feed.indices[action] for action in requests], feed.actions, share)
+    auditor.threshold, auditor.action_thresholds = found
+    return len(grades)
+
+
+def _usable_grade(row: Row) -> float:
+    if not row["valid"] or deciding_grade(row) == np.inf:
+        reason = row.get("reason") or "its grade is infinite"
+        raise InputError(
+            f"coherent pair {row['id']!r} cannot be used: {row.get('error') or f'{reason}. {advice(reason)}'}"
+        )
+    if row.get("unit", "") is None:
+        raise InputError(f"coherent pair {row['id']!r} has no unit. Give one to every pair, or to none.")
+    return deciding_grade(row)
+
+
+def _mask_check(feed: Feed, device: torch.device) -> MaskCheck:
+    """Of a few pairs. Inverted masks would give a threshold that accepts any edit, and no later run could tell."""
+    positions = np.unique(np.linspace(0, len(feed) - 1, _PAIRS_FOR_MASK_CHECK).astype(np.int64))
+    rows = [row for batch in stream.rows(feed, positions, device, workers=0) for row in batch]
+    check = MaskCheck()
+    check.add(*(np.array([row.get(name) for row in rows], float) for name in ("changed", "changed_outside")))
+    return check

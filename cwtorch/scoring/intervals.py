@@ -1,0 +1,119 @@
+"""Confidence intervals for a share of pairs that come in units.
+
+Units are independent. Nothing else is assumed: they may differ in size and in their chance of a hit, and the pairs of
+a unit may depend on each other in any way. The interval is for the expected share of hits among the pairs.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from cwtorch.bounds.calibration import clopper_pearson
+
+TAIL = 0.025
+_HALVINGS = 40
+
+
+class Rate(NamedTuple):
+    """`hits` among the pairs that count, with a 95% interval. With no such pair, `rate` is NaN."""
+
+    hits: int
+    rate: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        if math.isnan(self.rate):
+            return "n/a"
+        return f"{percent(self.rate)} ({percent(self.low)} to {percent(self.high)})"
+
+
+def percent(share: float) -> str:
+    """To one decimal, but never rounded to all or none.
+
+    >>> percent(0.99999), percent(0.25), percent(1)
+    ('99.9%', '25.0%', '100.0%')
+    """
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}" if share == share else "n/a"
+
+
+def rate(hits: int, sizes: Iterable[int], singles: int = 0) -> Rate:
+    """A share of pairs, whose units have these `sizes`; `singles` more pairs are each their own unit.
+
+    It is Clopper and Pearson's interval when every unit is one pair.
+
+    >>> print(rate(0, [100] * 10))
+    0.0% (0.0% to 30.8%)
+    """
+    units = Counter(map(int, sizes)) + Counter({1: singles})
+    pairs = sum(size * number for size, number in units.items())
+    if not pairs:
+        return Rate(0, math.nan, 0.0, 1.0)
+    return Rate(hits, hits / pairs, _least_mean(hits, units) / pairs, 1 - _least_mean(pairs - hits, units) / pairs)
+
+
+def _least_mean(hits: int, units: Counter[int]) -> float:
+    """A mean of the total S below which P(S ≥ hits) is at most `TAIL`.
+
+    Each of three bounds on that same probability gives such a mean, so the largest is one too, at no cost in coverage.
+    """
+    if not hits:
+        return 0.0
+    from_singles = _from_singles(hits, units)
+    return (
+        from_singles if max(units) == 1 else max(from_singles, _from_binomial(hits, units), _from_chernoff(hits, units))
+    )
+
+
+def _from_singles(hits: int, units: Counter[int]) -> float:
+    """Clopper and Pearson on the units of one pair, as if all other pairs were hits. Tight if those are few."""
+    others = sum(size * number for size, number in units.items() if size > 1)
+    return units[1] * float(clopper_pearson(hits - others, units[1], TAIL)[0]) if hits > others else 0.0
+
+
+def _from_binomial(hits: int, units: Counter[int]) -> float:
+    """Tight for units of like size.
+
+    In convex order, S is below m·B, where m is the largest size and B is binomial over the n units with the same mean
+    (Hoeffding). So P(S ≥ hits) ≤ E(B − h)₊ / (hits/m − h) for every h below hits/m (Bentkus).
+    """
+    from scipy.special import bdtrc
+
+    largest, n = max(units), units.total()
+    seen = hits / largest
+    # The best h is a whole number near the upper quantile of B, a fraction of a standard deviation below `seen`.
+    h = np.arange(max(math.ceil(seen) - 8 - int(math.sqrt(min(seen, n - seen))), 0), math.ceil(seen))
+    low, high = 0.0, seen / n
+    for _ in range(_HALVINGS):
+        p = (low + high) / 2
+        excess = n * p * np.where(h > 0, bdtrc(np.maximum(h - 1, 0), n - 1, p), 1.0) - h * bdtrc(h, n, p)
+        low, high = (p, high) if (excess <= TAIL * (seen - h)).any() else (low, p)
+    return low * n * largest
+
+
+def _from_chernoff(hits: int, units: Counter[int]) -> float:
+    """Chernoff's bound, which suits very uneven sizes.
+
+    For every λ, P(S ≥ hits) ≤ exp(−λ·hits) Π (1 + p·(exp(λ·size) − 1)), where p is a unit's expected share of hits.
+    For a given mean, the product is largest at p = level / size − 1 / (exp(λ·size) − 1), clipped to [0, 1], with one
+    level for all units. The level is raised until the bound reaches `TAIL`.
+    """
+    sizes, numbers = np.array(list(units.items()), float).T
+    slopes = np.geomspace(0.5 / math.sqrt(numbers @ sizes**2), 8 / sizes.min(), 128)[:, None]
+    inverse = np.exp(-slopes * sizes) / -np.expm1(-slopes * sizes)  # 1 / (exp(λ·size) − 1), without overflow
+
+    def chances(level: np.ndarray) -> np.ndarray:
+        return np.asarray(np.clip(level / sizes - inverse, 0, 1))
+
+    low, high = np.zeros_like(slopes), (sizes * (1 + inverse)).max(1, keepdims=True)
+    for _ in range(_HALVINGS):
+        level = (low + high) / 2
+        with np.errstate(divide="ignore"):
+            p = chances(level)
+            log_product = np.logaddexp(np.log1p(-p), np.log(p) + slopes * sizes) @ numbers
+        is_rare = log_product[:, None] - slopes * hits <= math.log(TAIL)
+        low, high = np.where(is_rare, level, low), np.where(is_rare, high, level)
+    return float((chances(low) @ (numbers * sizes)).max())

@@ -45,7 +45,7 @@ class Atlas(ABC):
     renders = True
     """Whether `witnesses` computes images, perhaps by the user's code, so that batches must be taken in parts."""
     fused: ClassVar[bool] = False
-    """Whether `witnesses` yields just the sources, with warps that depend only on their size. A kernel then reads them."""
+    """Whether `witnesses` yields just the sources, and warps that depend only on their size, for a kernel to read."""
     convex: ClassVar[bool] = False
     """Whether each witness has continuous parameters, which an audit fits."""
     _kinds: ClassVar[dict[str, type["Atlas"]]] = {}
@@ -74,8 +74,8 @@ class Atlas(ABC):
     def witnesses(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Witnesses]:
         """The witnesses of a batch, in order, in one or more groups of images (B,q,C,H,W).
 
-        The sources are as the user gave them, and must not be changed. Witnesses are uint8, or numbers in `value_range`.
-        Costs will be computed in `dtype`.
+        The sources are as the user gave them, and must not be changed. Witnesses are uint8, or numbers in
+        `value_range`. Costs will be computed in `dtype`.
         """
 
     def render(self, source: Tensor, value_range: Range = (0, 1)) -> Tensor:
@@ -84,7 +84,7 @@ class Atlas(ABC):
         return torch.cat([as_float(group.images, value_range) for group in groups], 1)
 
     def known(self, height: int, width: int, device: torch.device) -> Tensor | None:
-        """(Q,H,2) int32: in each row, the first column that a witness can predict and one past the last. None for all."""
+        """(Q,H,2) int32: in each row, the first column that a witness knows and one past the last; or None."""
         return None
 
     def drifts(self, source: Tensor, value_range: Range) -> Iterator[Tensor]:

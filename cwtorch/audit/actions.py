@@ -36,7 +36,7 @@ def action_indices(action: Any, known: Sequence[str], pairs: int, device: torch.
 
 
 def requested_action(action: Any, atlas: Atlas, edited: Tensor) -> int | Tensor:
-    """One index for all pairs, which needs no work on the device, or (B,) indices. A tensor's values are not checked."""
+    """One index for all pairs, which needs no work on the device; or (B,) indices, unchecked if a tensor."""
     if _is_single(action):
         return _index(action, atlas.action_indices)
     return action_indices(action, atlas.actions, edited.shape[0], edited.device, sync=False)

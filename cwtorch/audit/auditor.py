@@ -54,8 +54,8 @@ class Auditor(torch.nn.Module):
         loss, value_range, min_support: as in `regional_costs`.
         threshold: the largest grade that is accepted. Set it here, or with `calibrate`.
         free_margin: pixels by which a `free` mask is grown on every side.
-        min_audited: a witness explains nothing unless it is judged on this share of the roles' pixels, and on 32 of them.
-            With 0, one pixel will do.
+        min_audited: a witness explains nothing unless it is judged on this share of the roles' pixels, and on 32 of
+            them. With 0, one pixel will do.
 
     Attributes:
         action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of

@@ -171,7 +171,7 @@ def decide(
     diagnostics: bool,
     tally: Tally | None = None,
 ) -> Verdict:
-    """The verdict on a table, with its gradient. `allowed` (R,Q) flags the witnesses of each pair's requested action."""
+    """The verdict on a table, with its gradient. `allowed` (R,Q) flags the witnesses of the requested action."""
     locate = recorded(evidence.costs) or transformed()
     selection = select_witness(
         evidence,

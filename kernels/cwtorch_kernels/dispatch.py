@@ -6,8 +6,8 @@ The `cpu` and `cuda` modules beside it may each hold one of:
     prepare_NAME(*tensors, **constants) -> launch    `launch(*tensors)` serves any tensors of the same `signature`
     NAME(*tensors, **constants)                      for an op whose set-up is too small to keep
 
-A `launch` holds none of the tensors that it was prepared with, reads no value on the host, and may be called from several
-threads and streams at once. With neither function, and on other devices, the reference runs.
+A `launch` holds none of the tensors that it was prepared with, reads no value on the host, and may be called from
+several threads and streams at once. With neither function, and on other devices, the reference runs.
 """
 
 import inspect
@@ -158,7 +158,9 @@ class Op(Generic[R]):
             return result if fields is None else tuple(getattr(result, name).clone() for name in fields._fields)
 
         if fields is not None:
-            vars(flattened)["__signature__"] = declared.replace(return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields)))
+            vars(flattened)["__signature__"] = declared.replace(
+                return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields))
+            )
         self.custom = torch.library.custom_op(f"cwtorch::{self.name}", flattened, mutates_args=mutates)
         self.custom.register_fake(fake if fields is None else lambda *given, **named: tuple(fake(*given, **named)))
 
@@ -168,7 +170,7 @@ class Op(Generic[R]):
         launch = launches.get(self)
         if launch is None:
             launch = launches[self] = self._route(tensors, constants)
-        return launch(*tensors)  # type: ignore[no-any-return]
+        return launch(*tensors)
 
     def prepare(self, backend: str | None, *tensors: Any, **constants: Any) -> Callable[..., R]:
         """The launch of one backend, "cpu" or "cuda", whatever the tensors' device."""
@@ -180,9 +182,9 @@ class Op(Generic[R]):
     def _route(self, tensors: tuple[Tensor | None, ...], constants: dict[str, Any]) -> Callable[..., R]:
         if not torch.compiler.is_compiling() and transformed():  # a custom op's forward derivative is 0, in silence
             return partial(self.reference, **constants)
-        if eager() and all(each is None or is_plain(each) for each in tensors):
-            if not (self.differentiable and recorded(*tensors)):
-                return self._kernel(tensors, constants)  # the dispatcher costs more than a small audit
+        direct = eager() and all(each is None or is_plain(each) for each in tensors)
+        if direct and not (self.differentiable and recorded(*tensors)):
+            return self._kernel(tensors, constants)  # the dispatcher costs more than a small audit
         return partial(self._dispatched, **constants)
 
     def _dispatched(self, *tensors: Tensor | None, **constants: Any) -> R:

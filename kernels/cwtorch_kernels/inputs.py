@@ -1,7 +1,7 @@
 """The named groups of arguments that several ops share.
 
-Shapes: B pairs, Q witnesses, M roles, C×H×W images. R stands for B, or 1 where all pairs share a tensor; and K for Q, or 1
-where all witnesses do.
+Shapes: B pairs, Q witnesses, M roles, C×H×W images. R stands for B, or 1 where all pairs share a tensor; and K for Q,
+or 1 where all witnesses do.
 """
 
 from typing import NamedTuple

@@ -43,7 +43,8 @@ def test_the_picture_marks_the_right_pixels(device):
     tint = (best - 0.4 * second.mean(2, keepdims=True)) / 0.6
     assert np.allclose(tint[1:-1, 1:8], to_rgb(plot.COLOURS[0]), atol=1e-6)
     assert np.allclose(tint[1:-1, 8:-1], to_rgb(plot.COLOURS[1]), atol=1e-6)
-    assert np.allclose(tint[0], to_rgb(plot.UNSEEN), atol=1e-6)
+    assert why.witness_names[why.witness] == "right 1"  # which does not know the first column
+    assert np.allclose(tint[:, 0], to_rgb(plot.UNSEEN), atol=1e-6)
     undimmed = (proof == second).all(2)[4::8, 4::8]
     assert np.flatnonzero(undimmed).tolist() == why.certificate
 

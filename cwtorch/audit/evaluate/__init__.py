@@ -1,4 +1,4 @@
-"""Evaluators: one for each way of evaluating a batch. The atlas and the loss choose among them here, and nowhere else."""
+"""Evaluators: one for each way of evaluating a batch. The atlas and the loss choose among them here alone."""
 
 from typing import Any
 
@@ -22,8 +22,8 @@ def check_settings(settings: Settings, roles: Roles) -> None:
     if settings.atlas.convex and settings.loss.kernel != "rmse":
         why = "is not convex in the parameters" if settings.loss.kernel is None else "has no Gram form"
         raise InputError(
-            f"loss was {settings.loss.name!r}, which {why}, so a convex atlas cannot prove its grade. Pass 'rmse', cover "
-            "the parameter with cw.atlas.net, or write the losses for cw.convex_minimax."
+            f"loss was {settings.loss.name!r}, which {why}, so a convex atlas cannot prove its grade. Pass 'rmse', "
+            "cover the parameter with cw.atlas.net, or write the losses for cw.convex_minimax."
         )
 
 

@@ -160,7 +160,7 @@ class Evaluator(ABC):
             return self._memo.get(action, lambda: self.atlas.owner_indices(self.device)[None] == action)
         return None if action is None else action[:, None] == self.atlas.owner_indices(self.device)
 
-    def launches(self, key: Hashable) -> Launches | None:
+    def launches(self, key: Any) -> Launches | None:
         """Where ops keep their launches for the calls that `key` stands for."""
         if self._launches is None:
             return None

@@ -143,7 +143,7 @@ class ConvexEvaluator(RenderedEvaluator):
                 grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram.cpu().numpy()
 
         support = joined.support.double().cpu().expand(pairs, -1, -1).numpy()
-        active, divisors = (support > 0).any(1), channels * np.where(support > 0, support, 1)
+        active, divisors = np.any(support > 0, axis=1), channels * np.where(support > 0, support, 1)
         if support.shape[1] > 1:  # the solver takes one divisor for each role
             grams *= (divisors[:, :1] / divisors)[..., None, None, None]
         usable = self.usable(joined).cpu().expand(pairs, -1).numpy()

@@ -36,7 +36,7 @@ def as_loss(loss: Any) -> Loss:
 def restore_loss(
     config: Any, tensors: Mapping[str, Tensor], *, backbone: torch.nn.Module | None, given: LossLike | None
 ) -> Loss:
-    """The inverse of `Loss.state`. A file cannot hold a `backbone` or the user's own loss, so they are `given` again."""
+    """The inverse of `Loss.state`. A `backbone`, or a loss of the user's own, must be `given` again."""
     if isinstance(config, str):
         return as_loss(config)
     if "weights" in config:

@@ -76,7 +76,7 @@ class Loss:
                 errors = self.errors(edit, witnesses)
             if not isinstance(errors, Tensor) or errors.shape != holes.shape or errors.device != edited.device:
                 raise InputError(
-                    f"the loss {self.name!r} returned {described(errors)} for witnesses of shape {tuple(images.shape)}. "
+                    f"the loss {self.name!r} returned {described(errors)} for witnesses {tuple(images.shape)}. "
                     f"Make it return one error for each pixel, {tuple(holes.shape)}, on the images' device."
                 )
             errors = errors.to(scope.support.dtype) + (edit_holes[:, None] + holes)

@@ -70,7 +70,8 @@ def with_gradient(
 ) -> Tensor:
     """`costs`, differentiable in the edit and the witnesses.
 
-    They are the whole table (B,Q,M); or (B,), the costs of each pair's cell q · M + m, and infinite where there is none.
+    They are the whole table (B,Q,M); or (B,), the costs of each pair's cell q · M + m, and infinite where there is
+    none.
     """
     if not torch.compiler.is_compiling() and transformed():  # the reference has run, and torch follows that itself
         if cells is None:
@@ -101,7 +102,7 @@ class _Costs(torch.autograd.Function):
         if constants["loss"] == "max":
             found = _of_maximum(tensors, constants, costs, grad, cells, needs)
         elif torch.is_grad_enabled():  # `create_graph=True` needs a backward pass that can itself be differentiated
-            found = reference.cost_gradients(*tensors, costs, grad, cells, **constants, **needs)
+            found = COST_GRADIENTS.reference(*tensors, costs, grad, cells, **constants, **needs)
         else:
             launches = None
             if ctx.launches is not None and all(map(is_plain, (grad, costs, *tensors[:2]))):

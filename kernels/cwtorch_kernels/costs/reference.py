@@ -1,7 +1,8 @@
 """Regional costs and their gradients in plain torch. This module defines the ops; the kernels must agree with it.
 
-`inputs.py` describes the arguments. Sums are in the dtype of `support`, which `warps` and `scales` share. Images may have
-any strides and real dtype, and `known` comes only with `warps`. A pixel that is not audited has no effect, whatever it holds.
+`inputs.py` describes the arguments. Sums are in the dtype of `support`, which `warps` and `scales` share. Images may
+have any strides and real dtype, and `known` comes only with `warps`. A pixel that is not audited has no effect,
+whatever it holds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -141,10 +142,10 @@ def role_costs(
 ) -> Tensor:
     """Costs (B,Q,M), as shares of the range. A role with no audited pixel costs 0.
 
-    With `check_range`, a cell is OUT_OF_RANGE if it is finite and an audited value of the edit or the witness lies further
-    than SLACK outside the range. A kernel may mark any of that witness's finite cells in its place, at least one, and need
-    mark none where the edit or the witness also holds a value that is not finite. For a warp, it may check the source's
-    pixels in place of their blend.
+    With `check_range`, a cell is OUT_OF_RANGE if it is finite and an audited value of the edit or the witness lies
+    further than SLACK outside the range. A kernel may mark any of that witness's finite cells in its place, at least
+    one, and need mark none where the edit or the witness also holds a value that is not finite. For a warp, it may
+    check the source's pixels in place of their blend.
     """
     (_, _, low, span), roles, pooled, marked = levels, boxes.shape[1], [], []
     for edit, witness in _pairs(edited, witnesses, warps, known, keep, levels, support.dtype):
@@ -182,9 +183,9 @@ def refine_costs(
 ) -> None:
     """Write some cells of `table` (B,Q,M), as `row_steps` (B,Q,M) uint8 asks; without it, all at `probe_step`.
 
-    A step of 0 leaves the cell as it is. A step of 1 gives what `role_costs` gives, bit for bit. A higher power of two gives
-    a lower bound, from about one row in that many and the same divisor; a kernel chooses the rows, and may read more.
-    Only the values that are read are checked for their range, and only cells that are written can be marked.
+    A step of 0 leaves the cell as it is. A step of 1 gives what `role_costs` gives, bit for bit. A higher power of two
+    gives a lower bound, from about one row in that many and the same divisor; a kernel chooses the rows, and may read
+    more. Only the values that are read are checked for their range, and only cells that are written can be marked.
     """
     steps = torch.full_like(table, probe_step, dtype=torch.uint8) if row_steps is None else row_steps
     rows = torch.arange(edited.shape[2], device=edited.device)[None, :, None].expand(1, *edited.shape[2:])
@@ -254,8 +255,9 @@ def cost_gradients(
 ) -> Gradients:
     """The gradients of Σ grad · costs, for "rmse" and "mae". `costs` is what `role_costs` gave.
 
-    `costs` and `grad` are (B,Q,M); or (B,), for the one cell of each pair that `cells` (B,) int64 names as q · M + m. `grad`
-    may have any strides. A cost that is not above 0 and finite passes nothing on, nor does a difference that is not finite.
+    `costs` and `grad` are (B,Q,M); or (B,), for the one cell of each pair that `cells` (B,) int64 names as q · M + m.
+    `grad` may have any strides. A cost that is not above 0 and finite passes nothing on, nor does a difference that is
+    not finite.
     """
     (gain, _, _, span), (channels, height, width) = levels, edited.shape[1:]
     count, roles = witness_count(witnesses, warps), boxes.shape[1]

@@ -20,8 +20,8 @@ class Sloped(NamedTuple):
 def reduce_grades(grades: Tensor, reason: Tensor, counted: Tensor | None, *, hinge: float, reduction: str) -> Sloped:
     """The "mean" or "sum" (), or with "none" each (B,), of the grades' excess over `hinge`.
 
-    A pair that is not `counted` (B,) bool, or has nothing to audit, costs 0 and is left out of the mean. A grade that is
-    not finite costs NaN and has no slope. The sum is taken in a fixed order.
+    A pair that is not `counted` (B,) bool, or has nothing to audit, costs 0 and is left out of the mean. A grade that
+    is not finite costs NaN and has no slope. The sum is taken in a fixed order.
     """
     counted = reason != NOTHING_TO_AUDIT if counted is None else counted & (reason != NOTHING_TO_AUDIT)
     losses = torch.where(counted, torch.where(grades < torch.inf, (grades - hinge).relu(), torch.nan), 0)
@@ -37,9 +37,9 @@ def smooth_grades(
 ) -> Sloped:
     """The grade (B,) with its maximum and its minimum each replaced by a log-mean-exp; infinite where there is none.
 
-    The maximum is over a witness's active roles, less the `exceptions` worst. The minimum is over the `candidates` (R,Q)
-    bool, or all, that have finite costs and more active roles than exceptions. The result is never negative, and lies between
-    grade − τ log M and grade + τ log Q. A kernel may leave any `exceptions` but 0 to this function.
+    The maximum is over a witness's active roles, less the `exceptions` worst. The minimum is over the `candidates`
+    (R,Q) bool, or all, that have finite costs and more active roles than exceptions. The result is never negative, and
+    lies between grade − τ log M and grade + τ log Q. A kernel may leave any `exceptions` but 0 to this function.
     """
     counted = torch.ones_like(costs, dtype=torch.bool) if support is None else (support > 0).expand_as(costs)
     usable = (costs.isfinite() | ~counted).all(2) & (counted.sum(2) > exceptions)
@@ -54,7 +54,7 @@ def smooth_grades(
 
 
 def _log_mean_exp(values: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-    """With its slopes, over the flagged entries of the last axis; over all where none is, so that gradients stay finite."""
+    """With its slopes, over the flagged entries of the last axis; over all where none is, so slopes stay finite."""
     counted = counted | ~counted.any(-1, keepdim=True)
     values = torch.where(counted, values, -torch.inf)
     return values.logsumexp(-1) - counted.sum(-1).to(values.dtype).log(), values.softmax(-1)

@@ -1,9 +1,10 @@
 """One round of pruning in plain torch. This module defines the op; `inputs.py` has the shapes.
 
-The table holds a lower bound on each cost, from one row in some step, or the cost itself where that step is 1. A verdict
-needs every cost of the best witnesses, but of the others only proof that they are worse, which a lower bound can give.
-Early rounds guess which cells will give that proof, from how many rows. The last asks for whatever is still in doubt, so
-that a selection from the table equals that from all costs. A kernel may guess differently, which changes only the time.
+The table holds a lower bound on each cost, from one row in some step, or the cost itself where that step is 1. A
+verdict needs every cost of the best witnesses, but of the others only proof that they are worse, which a lower bound
+can give. Early rounds guess which cells will give that proof, from how many rows. The last asks for whatever is still
+in doubt, so that a selection from the table equals that from all costs. A kernel may guess differently, which changes
+only the time.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The audited pixels and the roles' divisors in plain torch. This module defines the ops; `inputs.py` has the shapes."""
+"""Audited pixels and roles' divisors in plain torch. This module defines the ops; `inputs.py` has the shapes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from cwtorch_kernels.costs.reference import known_pixels, pool
 
 FAINTEST_MARK = 0.02
-"""A float mask frees a pixel above this value. A sigmoid or a blur never quite reaches 0, and must not free everything."""
+"""A float mask frees a pixel above this value. The tail of a sigmoid or a blur never quite reaches 0."""
 BAND = 64
 """Audited pixels are counted in bands of this many rows, so that no GPU program has to read a whole mask."""
 
@@ -50,8 +50,8 @@ def weigh_roles(
 ) -> Weights:
     """Each role's divisor under each witness, and how many pixels the witness is judged on.
 
-    The divisor is the role's weight on the audited pixels, but at least `min_support` of its `full` weight (R,M), since a
-    sliver's mean is noise. It is 0 if no pixel is left. A pixel in `keep` is counted whether or not it is in a role.
+    The divisor is the role's weight on the audited pixels, but at least `min_support` of its `full` weight (R,M), since
+    a sliver's mean is noise. It is 0 if no pixel is left. A pixel in `keep` is counted whether or not it is in a role.
     """
     (height, width), weights, pixels = members.shape[-2:], [], []
     keep = members.new_ones(1, height, width, dtype=torch.bool) if keep is None else keep

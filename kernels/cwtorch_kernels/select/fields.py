@@ -72,7 +72,7 @@ class Packing:
 
 
 class Packed:
-    """A `Selection` in one block of uint8. A tensor costs as much as a small audit's launch, so each is made when read."""
+    """A `Selection` in one block of uint8. A tensor costs as much as a launch, so each is made when it is read."""
 
     def __init__(self, block: Tensor, packing: Packing) -> None:
         self.block, self.packing = block, packing
@@ -88,7 +88,8 @@ class Packed:
         offset, size, dtype, shape = self.packing.fields[name]
         # A storage of its own over the same memory: `torch.save` refuses views of one storage that differ in dtype.
         memory = self.block.untyped_storage()[offset : offset + size]
-        tensor = vars(self)[name] = self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape)
+        steps = (shape[1], 1) if len(shape) == 2 else (1,)
+        tensor = vars(self)[name] = self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape, steps)
         return tensor
 
     def reason_codes(self) -> bytes:

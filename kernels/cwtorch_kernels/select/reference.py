@@ -68,9 +68,9 @@ def select_witness(
 ) -> Selection:
     """Decide each pair. An invalid one has infinite grades, witnesses and cells of 0, and a repair number of M.
 
-    A witness that is not usable, or has a cost that is not finite, explains nothing. `audited` is the share of `area` under
-    the requested witness or, if no witness is left, the largest share. `cell` is q · M + m for the first active role that
-    holds the grade. A pair's `reason` is the first that applies, in the order of the code below.
+    A witness that is not usable, or has a cost that is not finite, explains nothing. `audited` is the share of `area`
+    under the requested witness or, if no witness is left, the largest share. `cell` is q · M + m for the first active
+    role that holds the grade. A pair's `reason` is the first that applies, in the order of the code below.
 
     Args:
         costs: (B,Q,M), float32 or float64, with any strides. The threshold is rounded to that dtype.
@@ -78,7 +78,8 @@ def select_witness(
         allowed: (R,Q) bool, the witnesses of the requested action. None for all.
         reasons: (B,) uint8, other than 0 for pairs already known to be invalid.
         source: (B,C,H,W) or (B,Q,C,H,W) floats with any strides, for `is_miniature`, whose other arguments are
-            `miniature`. A kernel stops at the first value beyond reach, which is nearly always among the first it tries.
+            `miniature`. A kernel stops at the first value beyond reach, which is nearly always among the first it
+            tries.
         totals, counted: as for `add_to_totals`, which needs `diagnostics`.
     """
     (pairs, count, roles), device = costs.shape, costs.device
@@ -154,7 +155,7 @@ def add_to_totals(
     *,
     threshold: float,
 ) -> None:
-    """Add the `counted` pairs (B,) bool, or all, to `totals`: float64 sums of `fields.TOTALS`, then of M or more roles."""
+    """Add the `counted` pairs (B,) bool, or all, to `totals`: float64 sums of `fields.TOTALS`, then by role."""
     counted = torch.ones_like(reason, dtype=torch.bool) if counted is None else counted
     empty, solved, fits = reason == fields.NOTHING_TO_AUDIT, requested < torch.inf, local <= threshold
     results = [solved, requested <= threshold, fits, fits & (grade > threshold), grade, requested, repair]

@@ -62,7 +62,7 @@ class PCARidge(Atlas):
     (('dim', 'invert'), True)
     """
 
-    kind, renders = "pca-ridge", True
+    kind = "pca-ridge"
     _PARTS = ("mean", "encoder", "decoders", "offsets")
 
     def __init__(self, names: Any, tensors: Mapping[str, Tensor] | None = None) -> None:

@@ -12,7 +12,7 @@ from cwtorch.errors import InputError
 
 
 class Transforms(Atlas):
-    kind, renders = "transforms", True
+    kind = "transforms"
 
     def __init__(self, transforms: Callables, actions: Sequence[str] | None = None) -> None:
         if not isinstance(transforms, Mapping) or not all(map(callable, transforms.values())):

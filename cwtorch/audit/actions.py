@@ -1,11 +1,12 @@
 """The forms in which a caller may request actions."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cwtorch.atlas.base import Atlas
 from cwtorch.audit.images import may_sync
 from cwtorch.checks import described
 from cwtorch.errors import InputError
@@ -23,25 +24,35 @@ def action_indices(action: Any, known: Sequence[str], pairs: int, device: torch.
         if may_sync(sync, indices) and (unknown := indices[(indices < 0) | (indices >= len(known))]).numel():
             raise _unknown(int(unknown[0]), known)
     else:
-        single = isinstance(action, str) or not isinstance(action, Iterable)
-        lookup = {key: index for index, name in enumerate(known) for key in (name, index)}
-        chosen = []
-        for each in [action] if single else action:
-            each = each.item() if hasattr(each, "item") else each
-            if isinstance(each, bool) or not isinstance(each, str | int) or each not in lookup:
-                raise _unknown(each, known)
-            chosen.append(lookup[each])
-        # A fill needs no copy from the host, so one action for all can be captured in a CUDA graph.
-        indices = (
-            torch.full((), chosen[0], device=device)
-            if single
-            else torch.tensor(chosen, dtype=torch.int64, device=device)
-        )
+        single = _is_single(action)
+        lookup = {name: index for index, name in enumerate(known)}
+        chosen = [_index(each, lookup) for each in ([action] if single else action)]
+        indices = torch.tensor(chosen, dtype=torch.int64, device=device)
     if not single and len(indices) != pairs:
         raise InputError(
             f"action has {len(indices)} entries, but there are {pairs} pairs. Pass one for each, or a single action."
         )
     return indices.expand(pairs)
+
+
+def requested_action(action: Any, atlas: Atlas, edited: Tensor) -> int | Tensor:
+    """One index for all pairs, which needs no work on the device, or (B,) indices. A tensor's values are not checked."""
+    if _is_single(action):
+        return _index(action, atlas.action_indices)
+    return action_indices(action, atlas.actions, edited.shape[0], edited.device, sync=False)
+
+
+def _is_single(action: Any) -> bool:
+    return isinstance(action, str | int) or not isinstance(action, Tensor | Iterable)
+
+
+def _index(action: Any, indices: Mapping[str, int]) -> int:
+    action = action.item() if hasattr(action, "item") else action
+    if isinstance(action, str) and action in indices:
+        return indices[action]
+    if isinstance(action, bool) or not isinstance(action, int) or not 0 <= action < len(indices):
+        raise _unknown(action, list(indices))
+    return action
 
 
 def _unknown(action: object, known: Sequence[str]) -> InputError:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from cwtorch.audit.reasons import Reason
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described, number
 from cwtorch.errors import InputError
@@ -55,11 +56,12 @@ def batches(source: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def finite_grades(verdict: Verdict, seen: int) -> list[float]:
     """The grades to calibrate on. `seen` pairs came before these."""
-    grades = verdict.grade if verdict.requested is None else verdict.requested
-    if invalid := (~grades.isfinite()).nonzero()[:, 0].add(seen).tolist():
+    grades = verdict.deciding_grade
+    if invalid := (~grades.isfinite()).nonzero()[:, 0].tolist():
+        reason = Reason(int(verdict.reason[invalid[0]])) or Reason.NOT_FINITE  # or only the requested witnesses failed
         raise InputError(
-            f"coherent has {len(invalid)} invalid pairs, first at {invalid[:5]}: they hold NaN or infinity, or have "
-            "no more audited roles than exceptions. Remove or mend them."
+            f"coherent has {len(invalid)} invalid pairs, first at {[seen + pair for pair in invalid[:5]]}. "
+            f"{reason.advice} Remove or mend them."
         )
     return grades.tolist()
 

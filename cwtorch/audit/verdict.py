@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.images import may_sync, working_dtype
+from cwtorch.audit.reasons import Reason
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
-from cwtorch_kernels.certify.op import certify_op
-from cwtorch_kernels.dispatch import transformed
+from cwtorch_kernels.dispatch import recorded, transformed
+from cwtorch_kernels.select.fields import Packed, Selection
+from cwtorch_kernels.select.op import Evidence, Tally, add_to_totals, select_witness
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +34,9 @@ class Verdict:
         local: the (s+1)-th largest of each role's least finite cost: what a check region by region sees.
         repair: the fewest roles to give up so that one witness explains the rest.
         blocked: (B,M) flags on the roles above the threshold under the best, or requested, witness.
-        audited: the share of the image that was checked; from `certify`, the share of roles.
+        audited: the share of the image on which that witness was judged; from `certify`, the share of roles.
         valid: False where there is no real result. Such a pair is never accepted.
+        reason: uint8, each pair's `Reason`. `reasons` gives them as text.
         threshold: the threshold that was applied.
 
     `local`, `repair` and `blocked` are None without diagnostics.
@@ -50,7 +53,35 @@ class Verdict:
     blocked: Tensor | None
     audited: Tensor
     valid: Tensor
+    reason: Tensor
     threshold: float
+
+    @classmethod
+    def from_selection(
+        cls, selection: Selection, *, threshold: float, asked: bool, diagnostics: bool, **known: Any
+    ) -> Self:
+        """The verdict with the fields of `selection`, but for those that are `known`. `asked` is for an action."""
+        known["threshold"] = threshold
+        if not asked:
+            known.update(requested=None, requested_witness=None)
+        if not diagnostics:
+            known.update(local=None, repair=None, blocked=None)
+        if not isinstance(selection, Packed):
+            return cls(**{**{name: getattr(selection, name) for name in _SELECTED}, **known})
+        verdict = object.__new__(cls)
+        vars(verdict).update(known, _selection=selection)
+        return verdict
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """A kernel's results share one allocation, and become tensors only when they are read."""
+            if name not in _SELECTED:
+                raise AttributeError(f"a verdict has no {name!r}")
+            return getattr(self._selection, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __len__(self) -> int:
         return len(self.grade)
@@ -65,6 +96,36 @@ class Verdict:
             raise InputError("patchwork needs the local score. Audit with diagnostics=True.")
         return self.valid & (self.local <= self.threshold) & (self.grade > self.threshold)
 
+    @property
+    def reasons(self) -> list[str | None]:
+        """Why each pair is invalid, such as "nothing to audit"; None for a valid one."""
+        return [Reason(code).text if code else None for code in self.reason.tolist()]
+
+    @property
+    def deciding_grade(self) -> Tensor:
+        """The grade that was held to the threshold: `requested`, if there was an action."""
+        return self.grade if self.requested is None else self.requested
+
+    @property
+    def deciding_witness(self) -> Tensor:
+        """The witness that attains `deciding_grade`."""
+        return self.witness if self.requested_witness is None else self.requested_witness
+
+    def add_to(self, tally: Tally) -> None:
+        """Count these pairs in a metric's running sums."""
+        if self.local is None or self.repair is None or self.blocked is None:
+            raise InputError("the verdict has no diagnostics. Audit with diagnostics=True.")
+        add_to_totals(
+            tally,
+            reason=self.reason,
+            grade=self.grade,
+            requested=self.deciding_grade,
+            local=self.local,
+            repair=self.repair,
+            blocked=self.blocked,
+            threshold=self.threshold,
+        )
+
     @classmethod
     def cat(cls, verdicts: Sequence["Verdict"]) -> "Verdict":
         """Join the verdicts that one auditor gave on several batches."""
@@ -73,19 +134,26 @@ class Verdict:
         return cls(*joined)
 
 
-class Evidence(NamedTuple):
-    """What a verdict is decided from. R is the batch size, or 1 where all pairs are alike."""
+@dataclass(frozen=True, eq=False)
+class ConvexVerdict(Verdict):
+    """A `Verdict` whose witnesses have parameters. With an `action`, the added fields speak of `requested`.
 
-    costs: Tensor
-    """(B,Q,M), float32 or float64."""
-    active: Tensor | None
-    """(R,M): the roles that count. None for all."""
-    audited: Tensor
-    """(R,)."""
-    stray: Tensor | None = None
-    """(B,): pairs whose values are far out of range."""
-    local: Tensor | None = None
-    """(B,): the local score, where `costs` holds only the cells that decide the verdict."""
+    The certificate has at most Σ(dₐ+1) roles if there are no exceptions (Theorem 5). `repair` is a number of roles
+    that some parameters achieve.
+
+    Attributes:
+        parameters: (B,D) float64: those of the best witness, padded with 0. NaN for an invalid pair.
+        lower, upper: float64 bounds on the grade. `parameters` attain the upper one; the certificate proves the lower.
+        repair_lower: no fewer roles will do. Where it equals `repair`, that is exact. None without diagnostics.
+    """
+
+    parameters: Tensor
+    lower: Tensor
+    upper: Tensor
+    repair_lower: Tensor | None
+
+
+_SELECTED = frozenset(Verdict.__annotations__) - {"threshold"}
 
 
 def checked_exceptions(exceptions: Any, roles: int) -> int:
@@ -94,44 +162,41 @@ def checked_exceptions(exceptions: Any, roles: int) -> int:
     return int(exceptions)
 
 
-def decide(evidence: Evidence, allowed: Tensor | None, threshold: float, exceptions: int, diagnostics: bool) -> Verdict:
-    """The verdict on checked arguments. `allowed` (B,Q) flags the witnesses of each pair's requested action."""
-    costs, active, audited, veto, known_local = evidence
-    if allowed is not None:
-        veto = ~allowed.any(1) if veto is None else veto | ~allowed.any(1)
-    grade, witness, requested, chosen, accepted, certificate, valid, local, repair, blocked = certify_op(
-        costs.detach() if costs.requires_grad else costs, allowed, active, veto, threshold, exceptions, diagnostics
+def decide(
+    evidence: Evidence,
+    *,
+    allowed: Tensor | None,
+    threshold: float,
+    exceptions: int,
+    diagnostics: bool,
+    tally: Tally | None = None,
+) -> Verdict:
+    """The verdict on a table, with its gradient. `allowed` (R,Q) flags the witnesses of each pair's requested action."""
+    locate = recorded(evidence.costs) or transformed()
+    selection = select_witness(
+        evidence,
+        allowed=allowed,
+        threshold=threshold,
+        exceptions=exceptions,
+        diagnostics=diagnostics,
+        locate=locate,
+        tally=tally,
     )
-    if costs.requires_grad or transformed():
-        grade, requested = (
-            _attached(grade, costs, witness, active),
-            _attached(requested, costs, chosen, active),
-        )
-    if known_local is not None:
-        local = torch.where(valid, known_local, torch.inf)
+
+    def with_gradient(grade: Tensor, cell: Tensor) -> Tensor:
+        return torch.where(grade.isfinite(), evidence.costs.flatten(1).gather(1, cell[:, None])[:, 0], grade)
+
+    grades = {"grade": with_gradient(selection.grade, selection.cell)} if locate else {}
+    if locate and allowed is not None:
+        grades["requested"] = with_gradient(selection.requested, selection.requested_cell)
     asked = allowed is not None
-    return Verdict(
-        grade,
-        witness,
-        requested if asked else None,
-        chosen if asked else None,
-        accepted,
-        certificate,
-        local if diagnostics else None,
-        repair if diagnostics else None,
-        blocked if diagnostics else None,
-        (audited if audited.shape == grade.shape else audited.expand_as(grade)).clone(),
-        valid,
-        threshold,
-    )
+    return Verdict.from_selection(selection, threshold=threshold, asked=asked, diagnostics=diagnostics, **grades)
 
 
-def _attached(grade: Tensor, costs: Tensor, witness: Tensor, active: Tensor | None) -> Tensor:
-    """`grade`, with the gradient of the first cell that holds it."""
-    row = costs.take_along_dim(witness[:, None, None], 1)[:, 0]
-    holds = row == grade[:, None]
-    role = (holds if active is None else holds & active).byte().argmax(1, keepdim=True)
-    return torch.where(grade.isfinite(), row.gather(1, role)[:, 0], grade)
+def reasons_on_host(verdict: Verdict) -> bytes:
+    """`verdict.reason`, by the cheapest route."""
+    selection: Packed | None = vars(verdict).get("_selection")
+    return bytes(verdict.reason.tolist()) if selection is None else selection.reason_codes()
 
 
 def certify(
@@ -170,14 +235,15 @@ def certify(
     elif action is not None:
         indices = action_indices(action, [str(index) for index in range(count)], pairs, costs.device, sync)
         allowed = indices[:, None] == torch.arange(count, device=costs.device)
-    active = None if active is None else _flags("active", active, costs, roles)
-    audited = costs.new_ones(1) if active is None else active.to(costs.dtype).mean(1)
-    verdict = decide(Evidence(costs, active, audited), allowed, threshold, exceptions, diagnostics)
-    if may_sync(sync, costs) and not verdict.valid.all():
+    evidence = Evidence(costs)
+    if active is not None:
+        flags = _flags("active", active, costs, roles)[:, None]
+        evidence = Evidence(costs, flags.to(costs.dtype), pixels=flags.sum(2, True, dtype=torch.int32), area=roles)
+    verdict = decide(evidence, allowed=allowed, threshold=threshold, exceptions=exceptions, diagnostics=diagnostics)
+    if may_sync(sync, costs) and Reason.OUT_OF_RANGE in reasons_on_host(verdict):
         negative = (costs < 0) & costs.isfinite() & (True if active is None else active[:, None])
-        if negative.any():
-            place = tuple(negative.nonzero()[0].tolist())
-            raise InputError(f"costs{list(place)} is negative: {costs[place]:g}. Pass distances, which are 0 or more.")
+        place = tuple(negative.nonzero()[0].tolist())
+        raise InputError(f"costs{list(place)} is negative: {costs[place]:g}. Pass distances, which are 0 or more.")
     return verdict
 
 
@@ -186,4 +252,4 @@ def _flags(name: str, flags: Any, costs: Tensor, size: int) -> Tensor:
         raise InputError(f"{name} was {described(flags)}. Pass a bool tensor of shape {len(costs), size}.")
     if flags.device != costs.device:
         raise InputError(f"{name} is on {flags.device} and costs is on {costs.device}. Move both to one device.")
-    return flags
+    return flags.contiguous()

@@ -99,7 +99,7 @@ class Hook:
             return
         (args, kwargs), self._inputs = self._inputs, None
         with torch.no_grad(), ExitStack() as guards:
-            if self._extract is not None or self.metric.auditor.atlas.renders:  # the user's code may draw numbers
+            if self._extract is not None or self.metric.auditor.runs_user_code:  # the user's code may draw numbers
                 guards.enter_context(unchanged_random_state())
             found = (
                 _plain(args, kwargs, output) if self._extract is None else self._extract(args, kwargs, _copied(output))

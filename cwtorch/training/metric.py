@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from cwtorch.audit import Auditor, Roles, Verdict
+from cwtorch.audit.evaluate import Request
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
-from cwtorch.training.totals import FIELDS, accumulate
+from cwtorch_kernels.select.fields import TOTALS
+from cwtorch_kernels.select.op import Tally
 
 
 class Statistics(dict[str, Tensor]):
@@ -53,6 +55,7 @@ class AuditMetric(Metric):
         mean_grade, mean_repair: means over valid pairs.
         mean_requested: the mean of the grade that was held to the threshold: `requested`, if there was an action.
         invalid, count: numbers of pairs.
+        nothing_to_audit: the number of pairs whose mask and roles leave too little. They are not in `count`.
         blocking: (M,), the share of valid pairs in which each role exceeds the threshold under the best, or
             requested, witness. Iteration leaves it out, so that `log_dict` takes the result.
 
@@ -76,7 +79,7 @@ class AuditMetric(Metric):
         super().__init__(**{"compute_with_cache": False, **kwargs})  # a graph's replay cannot clear the cache
         self.auditor = check_auditor(auditor)
         self.max_roles = len(auditor.roles) if max_roles is None else whole_number("max_roles", max_roles, 1)
-        self.totals = torch.zeros(len(FIELDS) + self.max_roles, dtype=torch.float64)
+        self.totals = torch.zeros(len(TOTALS) + self.max_roles, dtype=torch.float64)
         self.add_state("sums", self.sums, "sum")
 
     @property
@@ -114,20 +117,23 @@ class AuditMetric(Metric):
             keep: (B,) flags on the pairs to count.
         """
         if isinstance(source, Verdict):
-            verdict = source
-        else:
-            verdict = self.auditor(source, edited, action=action, free=free, roles=roles, sync=False)
-        if verdict.blocked is None:
-            raise InputError("the verdict has no diagnostics. Audit with diagnostics=True.")
-        pairs, count = verdict.blocked.shape
-        if count > self.max_roles:
-            raise InputError(f"roles has {count} roles, and this metric counts {self.max_roles}. Raise its max_roles.")
-        if (device := verdict.grade.device) != self.totals.device:
-            self.to(device)
-        accumulate(self.totals, verdict, None if keep is None else check_keep(keep, pairs, device))
+            source.add_to(self._tally(source.grade, source.certificate.shape[1], keep))
+            return
+        threshold = self.auditor.required_threshold()
+        evaluator, batch = self.auditor.prepare(source, cast(Tensor, edited), action=action, free=free, roles=roles)
+        tally = self._tally(batch.edited, len(batch.roles), keep)
+        evaluator.audit(batch, Request(threshold, diagnostics=True, tally=tally), sync=False)
+
+    def _tally(self, batch: Tensor, roles: int, keep: Tensor | None) -> Tally:
+        """The sums, on the device of `batch`, with flags on the pairs to add."""
+        if roles > self.max_roles:
+            raise InputError(f"roles has {roles} roles, and this metric counts {self.max_roles}. Raise its max_roles.")
+        if batch.device != self.totals.device:
+            self.to(batch.device)
+        return Tally(self.totals, None if keep is None else check_keep(keep, len(batch), batch.device))
 
     def compute(self) -> dict[str, Tensor]:
-        sums = dict(zip(FIELDS, self.totals, strict=False))
+        sums = dict(zip(TOTALS, self.totals, strict=False))
         count, valid = sums["count"], sums["valid"]
         if count > 0 and valid == 0:
             causes = f"Check for NaN, and that the images fit value_range={self.auditor.value_range}."
@@ -139,9 +145,10 @@ class AuditMetric(Metric):
             "mean_grade": sums["grade"] / valid,
             "mean_requested": sums["requested"] / valid,
             "mean_repair": sums["repair"] / valid,
-            "blocking": self.totals[len(FIELDS) :] / valid,
+            "blocking": self.totals[len(TOTALS) :] / valid,
         }
         counts = {"invalid": (count - valid).long(), "count": count.long()}
+        counts["nothing_to_audit"] = sums["nothing_to_audit"].long()
         return {name: value.float() for name, value in means.items()} | counts
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Statistics]:
@@ -159,11 +166,14 @@ class AuditMetric(Metric):
         return statistics
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """A persistent metric's sums are loaded with or without their NaN, and stay on this metric's device."""
-        for name in ("totals", "sums"):
-            if (saved := state_dict.pop(prefix + name, None)) is not None:
-                sums = torch.constant_pad_nd(saved, (0, 1), torch.nan) if name == "totals" else saved
-                self.sums = sums.to(self.totals)
+        """A persistent metric's sums stay on this metric's device."""
+        if (
+            saved := state_dict.pop(prefix + "totals", None)
+        ) is not None:  # format 1 has no count of empty pairs, or NaN
+            at = TOTALS.index("nothing_to_audit")
+            state_dict[prefix + "sums"] = torch.cat([saved[:at], saved.new_zeros(1), saved[at:], saved.new_zeros(1)])
+        if (saved := state_dict.pop(prefix + "sums", None)) is not None:
+            self.sums = saved.to(self.totals)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:

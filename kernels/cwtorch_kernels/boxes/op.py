@@ -11,4 +11,4 @@ LABEL_BOXES = Op(reference.label_boxes, reference.blank)
 
 def label_layout(labels: Tensor, *, count: int) -> Layout:
     found = LABEL_BOXES(labels, count=count)
-    return Layout(labels, boxes=found[..., :4].contiguous(), grid=(), area=found[..., 4])
+    return Layout(labels, boxes=found[..., :4].contiguous(), grid=(), area=found[..., 4].contiguous())

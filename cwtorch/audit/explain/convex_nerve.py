@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from cwtorch.atlas.convex import Convex
 from cwtorch.atlas.domains import Array
-from cwtorch.audit.convex import ConvexAudit, Programs
-from cwtorch.audit.explanation import Explanation, summary
-from cwtorch.audit.narration import described_witness
-from cwtorch.audit.nerve import Nerve
-from cwtorch.audit.transversals import minimal_transversals
+from cwtorch.audit.explain.explanation import Explanation, summary
+from cwtorch.audit.explain.nerve import Nerve
+from cwtorch.audit.explain.text import described_witness
+from cwtorch.audit.explain.transversals import minimal_transversals
+from cwtorch.audit.programs import Programs
+from cwtorch.audit.verdict import ConvexVerdict
 from cwtorch.errors import InputError
 from cwtorch_kernels.minimax.reference import RESOLUTION, Fit, Problem, Strata
 
-REPAIR_SOLVES = 4096
-"""Solves that an explanation may spend on proving a witness's repair number."""
 PATIENCE = 20_000
 """Sets that an enumeration may try in a row without finding one to yield."""
 FITS = 5
@@ -128,11 +128,18 @@ def _cover(
 
 
 def explain_convex(
-    audit: ConvexAudit, threshold: float, candidates: list[int], slack: float, **details: Any
+    programs: Programs,
+    fit: Fit,
+    verdict: ConvexVerdict,
+    *,
+    atlas: Convex,
+    channels: int,
+    candidates: list[int],
+    slack: float,
+    **details: Any,
 ) -> Explanation:
-    programs, atlas, channels = audit.programs, audit.atlas, audit.source.shape[-3]
-    fit = programs.fit(threshold, REPAIR_SOLVES)
-    verdict, costs = audit.verdict(fit, threshold, True), audit.evidence(fit).costs[0].cpu()
+    """Explain `verdict`, which was decided from the `fit` of one pair's `programs`."""
+    threshold, costs = verdict.threshold, torch.from_numpy(fit.costs[0]).to(verdict.grade.dtype)
     assert verdict.repair is not None and verdict.repair_lower is not None
     known, nerve = (
         summary(verdict, programs.exceptions, candidates),

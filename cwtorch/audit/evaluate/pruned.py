@@ -1,0 +1,104 @@
+"""An exact audit that reads few cells.
+
+The grade needs every cell of the best witness, but of each other one only proof that s+1 cells cost more. A probe of
+a few rows gives a lower bound on every cell, since the other rows can only add to it. That often is the proof;
+otherwise it shows which cells to read more closely. The number of rounds is fixed, so nothing is read on the host.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cwtorch.audit.evaluate.batch import PairBatch, Request
+from cwtorch.audit.evaluate.fused import FusedEvaluator
+from cwtorch.audit.images import working_dtype
+from cwtorch.audit.settings import Settings
+from cwtorch_kernels.costs.op import probe_costs, refine_costs
+from cwtorch_kernels.dispatch import Launches, backend_of, transformed
+from cwtorch_kernels.inputs import Comparison
+from cwtorch_kernels.prune.op import plan_round
+from cwtorch_kernels.select.op import Evidence
+
+ROUNDS = 4
+LEAST_SIDE = 16
+LEAST_WITNESSES = {"cpu": 8, "cuda": 16}
+LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 30}
+"""Stored values below which a full evaluation takes less time than the rounds. A warped value counts as four."""
+LONG_STRIDE = 1 << 14
+"""Pixels from one probed row to the next, above which the probe takes a tenth of a full evaluation or less."""
+
+
+def _role_height(batch: PairBatch) -> float:
+    return float(batch.edited.shape[2] / math.sqrt(len(batch.roles)))
+
+
+def should_prune(settings: Settings, batch: PairBatch) -> bool:
+    """Whether pruning is likely to beat a full evaluation of such batches."""
+    count, device = len(settings.atlas.names), batch.edited.device
+    if device.type not in LEAST_WORK or count < LEAST_WITNESSES[device.type]:
+        return False
+    dtype = working_dtype(batch.source, batch.edited)
+    _, warps, shifts = next(settings.atlas.witnesses(batch.source, settings.value_range, dtype))
+    if shifts and device.type == "cuda":  # one read of the source serves all shifts there
+        return False
+    work = batch.edited.numel() * count * (1 if warps is None or shifts else 4)
+    few_cells = 8 * (settings.exceptions + 1) <= len(batch.roles) and _role_height(batch) >= LEAST_SIDE
+    if not few_cells or work < LEAST_WORK[device.type]:
+        return False
+    return torch.compiler.is_compiling() or (not transformed() and backend_of(device) is not None)
+
+
+class PrunedEvaluator(FusedEvaluator):
+    """Every field equals that of a full evaluation bit for bit, the choice of certificate aside."""
+
+    def __init__(self, settings: Settings, batch: PairBatch) -> None:
+        super().__init__(settings, batch)
+        self._step = 2 * LEAST_SIDE if _role_height(batch) >= 2 * LEAST_SIDE else LEAST_SIDE
+        costly_probe = batch.edited.shape[3] * self._step < LONG_STRIDE and len(batch.edited) >= 4
+        self._looks_first = costly_probe and batch.edited.is_cpu and self._launches is not None
+
+    def _deciding_evidence(
+        self,
+        comparison: Comparison,
+        batch: PairBatch,
+        request: Request,
+        allowed: Tensor | None,
+        launches: Launches | None,
+    ) -> Evidence:
+        def kept(step: str) -> Launches | None:
+            return None if launches is None else launches.setdefault(step, {})
+
+        if self._looks_first and self._starts_like_noise(comparison):
+            return super()._deciding_evidence(comparison, batch, request, allowed, launches)
+        table, read = probe_costs(comparison, step=self._step, launches=kept("probe")), None
+        evidence = self._evidence(table, comparison.scope, batch, request.check_range)
+        for turn in range(ROUNDS):
+            row_steps, read = plan_round(
+                evidence,
+                read=read,
+                allowed=allowed,
+                loss=comparison.loss,
+                probe_step=self._step,
+                threshold=request.threshold,
+                exceptions=self.settings.exceptions,
+                diagnostics=request.diagnostics,
+                last=turn == ROUNDS - 1,
+                launches=kept(f"round {turn}"),
+            )
+            refine_costs(comparison, table, row_steps=row_steps, probe_step=self._step, launches=kept("refine"))
+        return evidence
+
+    def _starts_like_noise(self, comparison: Comparison) -> bool:
+        """Whether the first pair's witnesses are all close rivals with even costs, which no few cells can beat."""
+        scope, witnesses = comparison.scope, comparison.witnesses
+        layout = scope.layout._replace(members=scope.layout.members[:1], boxes=scope.layout.boxes[:1])
+        scope = scope._replace(
+            layout=layout, keep=None if scope.keep is None else scope.keep[:1], support=scope.support[:1]
+        )
+        first = comparison._replace(
+            edited=comparison.edited[:1], witnesses=witnesses._replace(images=witnesses.images[:1]), scope=scope
+        )
+        probe = probe_costs(first, step=self._step, launches=self.launches(("first pair", comparison.check_range)))[0]
+        grades = probe.amax(1)
+        return bool((grades < torch.minimum(1.5 * grades.min(), 1.8 * probe.mean(1))).all())

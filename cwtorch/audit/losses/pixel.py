@@ -1,0 +1,37 @@
+"""The losses that are norms of pixel differences."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cwtorch.atlas.base import Range
+from cwtorch.audit.images import levels
+from cwtorch.audit.losses.base import Loss, WitnessGroup
+from cwtorch_kernels.costs.op import role_costs, with_gradient
+from cwtorch_kernels.inputs import Comparison, Witnesses
+
+
+class PixelLoss(Loss):
+    """The "rmse" or "mae", weighted over a role's pixels and channels; or the "max", over those of positive weight."""
+
+    kernel: str
+    runs_user_code = False
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+
+    @property
+    def name(self) -> str:
+        return self.kernel
+
+    def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
+        tables = []
+        for images, scope in groups:
+            comparison = Comparison(edited, Witnesses(images), scope, self.kernel, levels(edited, images, value_range))
+            tables.append(with_gradient(comparison, role_costs(comparison)))
+        return torch.cat(tables, 1)
+
+    def state(self) -> tuple[Any, dict[str, Tensor]]:
+        return self.name, {}

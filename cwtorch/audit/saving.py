@@ -1,0 +1,76 @@
+"""An auditor in a file of its own, and its calibration in a parent module's checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cwtorch import storage
+from cwtorch.atlas.base import Atlas, Callables
+from cwtorch.audit.losses import LossLike, restore_loss
+from cwtorch.audit.roles import Roles
+from cwtorch.audit.settings import MIN_AUDITED, Settings
+from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike
+
+FORMAT = 2
+_MIGRATIONS: dict[int, storage.Migration] = {1: lambda config: {**config, "min_audited": MIN_AUDITED}}
+_NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin")
+_PARTS = ("atlas", "roles", "loss")
+
+ByAction = dict[str, float] | None
+
+
+def state_of(settings: Settings, threshold: float | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config: dict[str, Any] = {name: getattr(settings, name) for name in _NUMBERS}
+    config["threshold"] = threshold
+    config["action_thresholds"] = settings.action_thresholds and list(settings.action_thresholds.items())
+    tensors: dict[str, Tensor] = {}
+    for name in _PARTS:
+        config[name], own = getattr(settings, name).state()
+        tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
+    return config, tensors
+
+
+def read(
+    path: PathLike, *, transforms: Callables | None, backbone: torch.nn.Module | None, loss: LossLike | None
+) -> tuple[dict[str, Any], ByAction]:
+    """The arguments of a saved auditor, and its action thresholds."""
+    config, tensors = storage.load(path, "auditor", FORMAT, _MIGRATIONS)
+    arguments = {name: config[name] for name in (*_NUMBERS, "threshold")}
+    arguments["loss"] = restore_loss(config["loss"], _under("loss.", tensors), backbone=backbone, given=loss)
+    arguments["atlas"] = Atlas.restore(config["atlas"], _under("atlas.", tensors), transforms)
+    arguments["roles"] = Roles.restore(config["roles"], _under("roles.", tensors))
+    return arguments, config["action_thresholds"] and dict(config["action_thresholds"])
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def checkpoint_entries(prefix: str, threshold: float | None, by_action: ByAction) -> dict[str, Tensor]:
+    """One scalar for the threshold, and one under the name of each action."""
+    values = {} if threshold is None else {"threshold": threshold}
+    values |= {f"action_thresholds.{action}": value for action, value in (by_action or {}).items()}
+    return {prefix + name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+
+def checkpoint_calibration(state: Mapping[str, Tensor], prefix: str, atlas: Atlas) -> tuple[float, ByAction] | None:
+    """The thresholds that a checkpoint holds under `prefix`, if it holds any."""
+    entries = _under(prefix, state)
+    if "threshold" in entries:
+        threshold = float(entries["threshold"])
+        by_action = {action: float(value) for action, value in _under("action_thresholds.", entries).items()}
+    elif len(entries.get("_extra_state", ())):  # format 1: one vector, in the order of the atlas's actions
+        threshold, *values = entries["_extra_state"].tolist()
+        names = atlas.actions if len(atlas.actions) == len(values) else map(str, range(len(values)))
+        by_action = dict(zip(names, values, strict=True))
+    else:
+        return None
+    if by_action and atlas.actions and set(by_action) != set(atlas.actions):
+        raise InputError(
+            f"the checkpoint was calibrated for the actions {list(by_action)}, but this auditor has "
+            f"{list(atlas.actions)}. Build it with the same actions, or drop the entries under {prefix!r}."
+        )
+    return threshold, by_action or None

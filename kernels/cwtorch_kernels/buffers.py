@@ -5,7 +5,6 @@ goes in as a `spec`, a constant of the kernel. The caller keeps the tensor alive
 """
 
 import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
+from cwtorch_kernels.conversions import decoded, encoded
 from cwtorch_kernels.dispatch import strides
-from cwtorch_kernels.simd import LANES, Vector, call, repeat
+from cwtorch_kernels.simd import LANES, Vector, call, repeat, shuffled
 
 View = tuple[int, ...]
-_I8, _I16, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_NUMPY = {getattr(torch, name): np.dtype(name) for name in ("bool", "int64", "float16", "float32", "float64")}
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_NUMPY = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
+}
 _NUMPY[torch.bfloat16] = np.dtype("int16")
-_REALS = {"float32": _F32, "float64": ir.DoubleType()}
+_REALS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 
 
 def view(tensor: Tensor | None, dims: int = 1) -> View:
@@ -40,17 +43,18 @@ def empty(shape: Any, dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype) if dtype == torch.bfloat16 else tensor
 
 
-def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1) -> str:
-    """Memory holds `stored`, the kernel sees `working`, and a vector's lanes lie `step` elements apart."""
-    return f"{stored}:{working or stored}:{step}".replace("torch.", "").replace("bool", "uint8")
+def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1, lanes: int = LANES) -> str:
+    """Memory holds `stored`, the kernel sees `working`, and a vector's `lanes` lie `step` elements apart."""
+    return f"{stored}:{working or stored}:{step}:{lanes}".replace("torch.", "").replace("bool", "uint8")
 
 
 class Buffer(types.Type):  # type: ignore[misc]
     def __init__(self, text: str) -> None:
-        self.stored, working, step = text.split(":")
-        self.dtype, self.step = getattr(types, working), int(step)
+        self.stored, working, step, *lanes = text.split(":")
+        self.dtype, self.step, self.lanes = getattr(types, working), int(step), int(*lanes or [LANES])
+        self.vector = Vector(self.dtype, self.lanes)
         self.element = _REALS.get(self.stored) or ir.IntType(8 * getattr(torch, self.stored).itemsize)
-        super().__init__(f"Buffer({text})")
+        super().__init__(f"Buffer({self.stored}:{working}:{step}:{self.lanes})")
 
 
 @register_model(Buffer)
@@ -59,103 +63,12 @@ class _BufferModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, kind, ir.LiteralStructType([kind.element.as_pointer(), _I64]))
 
 
-def _shaped(element: Any, like: Any) -> Any:
-    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
-
-
-def _constant(value: float, element: Any, like: Any) -> Any:
-    kind = _shaped(element, like)
-    return kind(value if kind is element else [value] * kind.count)
-
-
-def _converts_half(context: Any) -> bool:
-    """Whether the processor converts float16. Otherwise LLVM calls a function that Numba lacks, and aborts."""
-    triple, _, features = context.codegen().magic_tuple()
-    return triple.startswith(("aarch64", "arm64")) or {"+avx", "+f16c"} <= set(features.split(","))
-
-
-def _from_half(context: Any, builder: Any, value: Any) -> Any:
-    """float32 from the bits of a float16."""
-    real, word = _shaped(_F32, value), _shaped(_I32, value)
-    if _converts_half(context):
-        return builder.fpext(builder.bitcast(value, _shaped(ir.HalfType(), value)), real)
-    number = partial(_constant, element=_I32, like=value)
-    value = builder.zext(value, word)
-    size, sign = builder.and_(value, number(0x7FFF)), builder.shl(builder.and_(value, number(0x8000)), number(16))
-    bias = builder.select(builder.icmp_unsigned(">=", size, number(0x7C00)), number(224 << 23), number(112 << 23))
-    normal = builder.add(builder.shl(size, number(13)), bias)
-    tiny = builder.bitcast(builder.fmul(builder.sitofp(size, real), _constant(2.0**-24, _F32, value)), word)
-    size = builder.select(builder.icmp_unsigned("<", size, number(0x400)), tiny, normal)
-    return builder.bitcast(builder.or_(size, sign), real)
-
-
-def _rounded(builder: Any, word: Any, places: int) -> Any:
-    """`word` shifted right, to the nearest integer, with ties to even."""
-    number = partial(_constant, element=_I32, like=word)
-    odd = builder.and_(builder.lshr(word, number(places)), number(1))
-    return builder.lshr(builder.add(word, builder.add(odd, number((1 << places - 1) - 1))), number(places))
-
-
-def _to_half(context: Any, builder: Any, value: Any) -> Any:
-    """The bits of the float16 nearest to a float32."""
-    short, word = _shaped(_I16, value), _shaped(_I32, value)
-    if _converts_half(context):
-        return builder.bitcast(builder.fptrunc(value, _shaped(ir.HalfType(), value)), short)
-    number = partial(_constant, element=_I32, like=value)
-    sign = builder.and_(builder.lshr(builder.bitcast(value, word), number(16)), number(0x8000))
-    size = builder.and_(builder.bitcast(value, word), number(0x7FFFFFFF))
-    # Adding a half leaves a subnormal's digits, rounded, in the lowest bits.
-    tiny = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), _constant(0.5, _F32, value)), word)
-    half = _rounded(builder, builder.sub(size, number(112 << 23)), 13)
-    for symbol, limit, special in (
-        ("<", 113 << 23, builder.sub(tiny, number(126 << 23))),
-        (">=", 143 << 23, number(0x7C00)),  # infinity
-        (">", 255 << 23, number(0x7E00)),  # NaN
-    ):
-        half = builder.select(builder.icmp_unsigned(symbol, size, number(limit)), special, half)
-    return builder.trunc(builder.or_(half, sign), short)
-
-
-def _decoded(context: Any, builder: Any, kind: Buffer, value: Any) -> Any:
-    target = _shaped(context.get_value_type(kind.dtype), value)
-    if kind.stored == "float16":
-        value = _from_half(context, builder, value)
-    if kind.stored == "bfloat16":
-        value = builder.shl(builder.zext(value, _shaped(_I32, value)), _constant(16, _I32, value))
-        value = builder.bitcast(value, _shaped(_F32, value))
-    if value.type == target:
-        return value
-    if "float" in kind.stored:
-        return (builder.fptrunc if kind.stored == "float64" else builder.fpext)(value, target)
-    unsigned = kind.stored.startswith("u")
-    if isinstance(kind.dtype, types.Integer):
-        return (builder.zext if unsigned else builder.sext)(value, target)
-    return (builder.uitofp if unsigned else builder.sitofp)(value, target)
-
-
-def _encoded(context: Any, builder: Any, kind: Buffer, value: Any) -> Any:
-    target = _shaped(kind.element, value)
-    if kind.stored in ("float16", "bfloat16"):
-        value = builder.fptrunc(value, _shaped(_F32, value))
-        if kind.stored == "float16":
-            return _to_half(context, builder, value)
-        return builder.trunc(_rounded(builder, builder.bitcast(value, _shaped(_I32, value)), 16), target)
-    if "float" in kind.stored:
-        return builder.fptrunc(value, target)
-    return builder.zext(value, target) if kind.stored == "uint8" else value
-
-
 def _address(builder: Any, memory: Any, index: Any, lanes: int = 0) -> Any:
     # Tuned for the host, LLVM unrolls loops over pixels, and their set-up then outweighs a short row's work.
     # llvmlite has no call for this attribute, but keeps attributes in a plain set.
     set.add(builder.function.attributes, '"tune-cpu"="generic"')
     pointer = builder.gep(builder.extract_value(memory, 0), [index])
     return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, lanes).as_pointer()) if lanes else pointer
-
-
-def _every(builder: Any, value: Any, first: int, step: int) -> Any:
-    picks = ir.VectorType(_I32, LANES)([first + step * lane for lane in range(LANES)])
-    return builder.shuffle_vector(value, value, picks)
 
 
 def _within(builder: Any, start: Any, lanes: int, stop: Any) -> Any:
@@ -203,7 +116,7 @@ def _type_get(context: Any) -> Any:
 @lower_builtin(operator.getitem, Buffer, types.Integer)
 def _get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     index = context.cast(builder, values[1], signature.args[1], types.int64)
-    return _decoded(context, builder, signature.args[0], builder.load(_address(builder, values[0], index)))
+    return decoded(context, builder, signature.args[0], builder.load(_address(builder, values[0], index)))
 
 
 @type_callable(operator.setitem)
@@ -227,19 +140,25 @@ def length(context: Any, memory: Any) -> Any:
 
 @intrinsic
 def load(context: Any, memory: Any, index: Any) -> Any:
-    """The vector at `index`, unchecked: all LANES steps from there must lie in the buffer."""
+    """The vector at `index`, unchecked: every lane must lie in the buffer. Nothing past the last lane is read."""
+    lanes, places = memory.lanes, range(0, memory.lanes * memory.step, memory.step)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = builder.load(_address(builder, values[0], values[1], LANES * memory.step), align=1)
-        return _decoded(context, builder, memory, _every(builder, value, 0, memory.step))
+        value = None
+        for part in range(memory.step):
+            first = min(part * lanes, places[-1] + 1 - lanes)
+            more = builder.load(_address(builder, values[0], builder.add(values[1], _I64(first)), lanes), align=1)
+            picks = [lanes + at - first if at // lanes == part else lane for lane, at in enumerate(places)]
+            value = shuffled(builder, more if value is None else value, more, picks)
+        return decoded(context, builder, memory, value)
 
-    return Vector(memory.dtype)(memory, types.int64), generate
+    return memory.vector(memory, types.int64), generate
 
 
 @intrinsic
 def fetch(context: Any, memory: Any, index: Any) -> Any:
     """The vector at `index`, which may be anywhere: lanes outside the buffer are 0."""
-    span = LANES * memory.step
+    span = memory.lanes * memory.step
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         size, pointer = builder.extract_value(values[0], 1), _address(builder, values[0], values[1], span)
@@ -253,27 +172,40 @@ def fetch(context: Any, memory: Any, index: Any) -> Any:
         value = builder.phi(wide)
         value.add_incoming(*whole)
         value.add_incoming(*part)
-        return _decoded(context, builder, memory, _every(builder, value, 0, memory.step))
+        return decoded(context, builder, memory, shuffled(builder, value, value, list(range(0, span, memory.step))))
 
-    return Vector(memory.dtype)(memory, types.int64), generate
+    return memory.vector(memory, types.int64), generate
+
+
+@intrinsic
+def load_block(context: Any, memory: Any) -> Any:
+    """The buffer's first LANES vectors, as a tuple."""
+    result = types.UniTuple(memory.vector, LANES)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointers = (_address(builder, values[0], _I64(k * memory.lanes), memory.lanes) for k in range(LANES))
+        return context.make_tuple(builder, result, [builder.load(pointer, align=1) for pointer in pointers])
+
+    return result(memory), generate
 
 
 @intrinsic
 def neighbours(context: Any, memory: Any, base: Any, offsets: Any) -> Any:
     """The vectors at `base + offsets` and one element further on, unchecked. A lane takes one load."""
-    result = types.UniTuple(Vector(memory.dtype), 2)
+    result = types.UniTuple(memory.vector, 2)
     pair = ir.DoubleType() if memory.stored == "float32" else ir.IntType(16 * getattr(torch, memory.stored).itemsize)
-    order = (0, 1, 4, 5, 2, 3, 6, 7)  # its own inverse; in this order no shuffle crosses a register's halves
+    half = memory.lanes // 2  # in this order, no shuffle crosses from one 128 bits of a register to another
+    order = [4 * (slot % half // 2) + 2 * (slot // half) + slot % 2 for slot in range(memory.lanes)]
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start, words = _address(builder, values[0], values[1]), ir.VectorType(pair, LANES)(None)
+        start, words = _address(builder, values[0], values[1]), ir.VectorType(pair, memory.lanes)(None)
         for slot, lane in enumerate(order):
             pointer = builder.gep(start, [builder.zext(builder.extract_element(values[2], _I32(lane)), _I64)])
             word = builder.load(builder.bitcast(pointer, pair.as_pointer()), align=1)
             words = builder.insert_element(words, word, _I32(slot))
-        both = builder.bitcast(words, ir.VectorType(memory.element, 2 * LANES))
-        picks = [ir.VectorType(_I32, LANES)([2 * slot + side for slot in order]) for side in (0, 1)]
-        sides = [_decoded(context, builder, memory, builder.shuffle_vector(both, both, each)) for each in picks]
+        both = builder.bitcast(words, ir.VectorType(memory.element, 2 * memory.lanes))
+        picks = [[2 * order.index(lane) + side for lane in range(memory.lanes)] for side in (0, 1)]
+        sides = [decoded(context, builder, memory, shuffled(builder, both, both, each)) for each in picks]
         return context.make_tuple(builder, result, sides)
 
     return result(memory, types.int64, offsets), generate
@@ -284,12 +216,12 @@ def store(context: Any, memory: Any, index: Any, vector: Any, lanes: Any) -> Any
     """Write the first `lanes` lanes of `vector`, or all of it if that is more."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer, value = _address(builder, values[0], values[1], LANES), _encoded(context, builder, memory, values[2])
-        with builder.if_else(builder.icmp_signed(">=", values[3], _I64(LANES)), likely=True) as (whole, part):
+        pointer, value = _address(builder, values[0], values[1], vector.lanes), encoded(builder, memory, values[2])
+        with builder.if_else(builder.icmp_signed(">=", values[3], _I64(vector.lanes)), likely=True) as (whole, part):
             with whole:
                 builder.store(value, pointer, align=1)
             with part:
-                mask = _within(builder, _I64(0), LANES, values[3])
+                mask = _within(builder, _I64(0), vector.lanes, values[3])
                 call(builder, "masked.store", ir.VoidType(), value, pointer, _I32(1), mask)
 
     return types.void(memory, types.int64, vector, types.int64), generate

@@ -32,7 +32,7 @@ class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
         return str(self._data_name_pattern.replace("{number:d}", hashlib.sha256(repr(key).encode()).hexdigest()[:16]))
 
     def _checksum(self, key: Any, payload: bytes) -> bytes:
-        shared = digest(Path(__file__).parent, "jit.py", "threads.py", "simd.py", "buffers.py")
+        shared = digest(Path(__file__).parent, "jit.py", "threads.py", "simd.py", "buffers.py", "conversions.py")
         return hashlib.sha256(repr((key, self._version, self._source_stamp, shared)).encode() + payload).digest()
 
     def load(self, key: Any) -> Any:

@@ -158,7 +158,9 @@ class Op(Generic[R]):
             return result if fields is None else tuple(getattr(result, name).clone() for name in fields._fields)
 
         if fields is not None:
-            vars(flattened)["__signature__"] = declared.replace(return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields)))
+            vars(flattened)["__signature__"] = declared.replace(
+                return_annotation=GenericAlias(tuple, (Tensor,) * len(fields._fields))
+            )
         self.custom = torch.library.custom_op(f"cwtorch::{self.name}", flattened, mutates_args=mutates)
         self.custom.register_fake(fake if fields is None else lambda *given, **named: tuple(fake(*given, **named)))
 

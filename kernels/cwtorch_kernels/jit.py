@@ -56,7 +56,9 @@ def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
     @cache
     def build(*constants: object) -> Kernel:
         function = factory(*constants)
-        key = repr(constants) + digest(Path(factory.__code__.co_filename).parent, "reference.py", "cpu*.py")
+        key = repr(constants) + digest(
+            Path(factory.__code__.co_filename).parent, "reference.py", "fields.py", "cpu*.py"
+        )
         function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         return kernel(function, **_NATIVE)
 

@@ -1,4 +1,4 @@
-"""Explicit SIMD for Numba kernels: vectors of `LANES` numbers.
+"""Explicit SIMD for Numba kernels: vectors of `LANES` numbers, or of as many as a buffer asks for.
 
 Numba has no half-precision types, and its auto-vectoriser gives up on short rows, masks and NaN-preserving
 reductions. These primitives emit portable LLVM vector code instead, with no fast-math flag. In every
@@ -12,30 +12,38 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(_FEATURES.split(","))
+"""Of the processor that Numba compiles for, such as "+avx2"."""
 LANES = 8
+WIDE = 16 if {"+avx512f", "+avx512bw"} <= FEATURES else LANES
+"""The lanes in which float32 streams fastest."""
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Vector) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
-
-
-Mask = Vector(types.boolean)
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
 
 
 def repeat(builder: Any, scalar: Any, lanes: int = LANES) -> Any:
     vector = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _I32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
+
+
+def shuffled(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    """The `picks` among the lanes of `first`, followed by those of `second`."""
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(picks))(picks))
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -48,7 +56,9 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 def _widened(context: Any, builder: Any, kinds: Any, values: Any, target: Vector) -> list[Any]:
     return [
-        value if isinstance(kind, Vector) else repeat(builder, context.cast(builder, value, kind, target.dtype))
+        value
+        if isinstance(kind, Vector)
+        else repeat(builder, context.cast(builder, value, kind, target.dtype), target.lanes)
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -74,10 +84,12 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value.type.element, ir.IntType)
 
 
-def _operator(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
-    @type_callable(function)
-    def _(context: Any) -> Any:
-        return lambda left, right: _common(left, right) and (result or _common(left, right))
+def _operator(function: Any, emit: Callable[..., Any], compares: bool = False) -> None:
+    def result(left, right):  # type: ignore[no-untyped-def]  # Numba compares this signature with the operator's
+        vector = _common(left, right)
+        return Vector(types.boolean, vector.lanes) if vector is not None and compares else vector
+
+    type_callable(function)(lambda context: result)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _lanewise(emit, *signature.args)[1](context, builder, signature, values)
@@ -99,8 +111,9 @@ for _name in ("add", "sub", "mul"):
     _operator(getattr(operator, _name), _arithmetic(_name, f"f{_name}"))
 _operator(operator.truediv, _arithmetic("sdiv", "fdiv"))
 _operator(operator.and_, lambda builder, a, b: builder.and_(a, b))
+_operator(operator.or_, lambda builder, a, b: builder.or_(a, b))
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
-    _operator(getattr(operator, _name), _comparison(_symbol), Mask)  # all false on NaN, even !=
+    _operator(getattr(operator, _name), _comparison(_symbol), compares=True)  # all false on NaN, even !=
 
 
 def _llvm(name: str) -> Callable[..., Any]:
@@ -114,7 +127,7 @@ def _width(value: Any) -> int:
 
 def _on_bits(name: str) -> Callable[..., Any]:
     def emit(builder: Any, a: Any, b: Any) -> Any:
-        bits = ir.VectorType(ir.IntType(_width(a)), LANES)
+        bits = ir.VectorType(ir.IntType(_width(a)), a.type.count)
         return builder.bitcast(call(builder, name, bits, builder.bitcast(a, bits), builder.bitcast(b, bits)), a.type)
 
     return emit
@@ -128,9 +141,9 @@ def _folded(combine: Callable[..., Any]) -> Callable[..., Any]:
     """Reduce the lanes as a tree, in a fixed order."""
 
     def emit(builder: Any, value: Any) -> Any:
-        for half in (4, 2, 1):
-            partners = ir.VectorType(_I32, LANES)([lane ^ half for lane in range(LANES)])
-            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+        lanes = half = value.type.count
+        while half := half // 2:
+            value = combine(builder, value, shuffled(builder, value, value, [lane ^ half for lane in range(lanes)]))
         return builder.extract_element(value, _I32(0))
 
     return emit
@@ -145,12 +158,15 @@ def _binary(emit: Callable[..., Any]) -> Any:
 
 
 def _mask_bits(builder: Any, mask: Any) -> Any:
-    return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), _I64)
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), _I64)
 
 
 absolute, floor, sqrt = (_unary(_llvm(name)) for name in ("fabs", "floor", "sqrt"))
 fma = intrinsic(lambda context, a, b, c: _lanewise(_llvm("fmuladd"), a, b, c))
-to_int = _unary(lambda builder, a: builder.fptosi(a, ir.VectorType(_I32, LANES)), lambda _: Vector(types.int32))
+to_int = _unary(
+    lambda builder, a: builder.fptosi(a, ir.VectorType(_I32, a.type.count)),
+    lambda kind: Vector(types.int32, kind.lanes),
+)
 
 # `minimum` and `maximum` give their second argument if either is NaN. `better` and `worse` order floats by
 # their bits: magnitudes as usual, then infinity, then NaN, then everything negative.
@@ -160,6 +176,26 @@ total, least, greatest, worst = (
     for combine in (_arithmetic("add", "fadd"), _pick("<"), _pick(">"), _on_bits("umax"))
 )
 
+
+def _folded_each(combine: Callable[..., Any]) -> Any:
+    """Reduce each of a tuple of LANES vectors, as a tree, into one lane of the result. They share their shuffles."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors, size = cgutils.unpack_tuple(builder, values[0]), signature.args[0].dtype.lanes
+        while size := size // 2:
+            lanes = vectors[0].type.count * min(len(vectors), 2)
+            halves = [[lane for lane in range(lanes) if lane & size == side] for side in (0, size)]
+            vectors = [
+                combine(builder, *(shuffled(builder, first, second, picks) for picks in halves))
+                for first, second in zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+            ]
+        return vectors[0]
+
+    return intrinsic(lambda context, vectors: (Vector(vectors.dtype.dtype)(vectors), generate))
+
+
+total_of_each, worst_of_each = _folded_each(_arithmetic("add", "fadd")), _folded_each(_on_bits("umax"))
+
 # A mask as an integer with lane k in bit k; how many lanes are set; the lowest set bit of an integer.
 bits = _unary(_mask_bits, lambda _: types.int64)
 count = _unary(lambda builder, mask: builder.ctpop(_mask_bits(builder, mask)), lambda _: types.int64)
@@ -168,6 +204,12 @@ count = _unary(lambda builder, mask: builder.ctpop(_mask_bits(builder, mask)), l
 @intrinsic
 def lowest(context: Any, word: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.false_bit)
+
+
+@intrinsic
+def ones(context: Any, word: Any) -> Any:
+    """How many bits of an integer are set."""
+    return types.int64(types.int64), lambda _, builder, __, values: builder.ctpop(values[0])
 
 
 @intrinsic
@@ -182,21 +224,22 @@ def where(context: Any, mask: Any, a: Any, b: Any) -> Any:
     return vector(mask, a, b), generate
 
 
-@intrinsic
-def splat(context: Any, value: Any) -> Any:
-    """The vector that repeats `value`."""
-    return Vector(types.unliteral(value))(value), lambda _, builder, __, values: repeat(builder, values[0])
-
-
-@intrinsic
-def ramp(context: Any, start: Any) -> Any:
-    """start, start + 1, ..., in the type of `start`."""
+def _counting(value: Any, lanes: int, step: int, *kinds: Any) -> Any:
+    """Signature and code of the vector that counts on by `step` from the last argument, whose type is `value`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = repeat(builder, values[0])
-        return _arithmetic("add", "fadd")(builder, first, first.type(list(range(LANES))))
+        first = repeat(builder, values[-1], lanes)
+        return _arithmetic("add", "fadd")(builder, first, first.type(list(range(lanes)))) if step else first
 
-    return Vector(start)(start), generate
+    return Vector(types.unliteral(value), lanes)(*kinds, value), generate
+
+
+# The vector that repeats a value; and start, start + 1, ... in the type of `start`. With `_like`, they have the lanes of
+# a buffer or of another vector.
+splat = intrinsic(lambda context, value: _counting(value, LANES, 0))
+ramp = intrinsic(lambda context, start: _counting(start, LANES, 1))
+splat_like = intrinsic(lambda context, like, value: _counting(value, like.lanes, 0, like))
+ramp_like = intrinsic(lambda context, like, start: _counting(start, like.lanes, 1, like))
 
 
 @intrinsic

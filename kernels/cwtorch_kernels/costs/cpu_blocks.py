@@ -1,38 +1,114 @@
-"""What the two Numba cost kernels share: their constants, their tensors, blocks of rows, and reading a witness."""
+"""What the Numba cost kernels share: their constants and tensors, reading a witness, and finishing a cost."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import int32, int64
 
-from cwtorch_kernels.buffers import fetch, length, load, neighbours, prefetch
+from cwtorch_kernels.buffers import buffer, fetch, load, neighbours, prefetch
+from cwtorch_kernels.costs.reference import OUT_OF_RANGE, SLACK
 from cwtorch_kernels.jit import inlined
-from cwtorch_kernels.simd import LANES, absolute, floor, fma, maximum, minimum, ramp, to_int, where
+from cwtorch_kernels.operands import Addresses, Steps
+from cwtorch_kernels.simd import (
+    absolute,
+    bits,
+    floor,
+    fma,
+    maximum,
+    minimum,
+    ramp_like,
+    splat_like,
+    sqrt,
+    to_int,
+    where,
+    worse,
+)
 
 STORED, SHIFTED, WARPED = range(3)
 GRID, LABELS, MASKS, WEIGHTS = range(4)
 RMSE, MAE, MAX, PEAK = range(4)
-AHEAD = 512
-"""How many values ahead of the reads a witness is prefetched."""
 ENTRY = 5
 """A block's roles are listed as (role, top, bottom, left, right), clipped to its rows."""
+STEPS = "uint8:int32:1"
 
 
 class Form(NamedTuple):
-    """What one compiled kernel holds constant."""
+    """What one compiled kernel holds constant. Flags are integers."""
 
     channels: int
     sampler: int
     layout: int
     loss: int
     masked: int
+    bordered: int
+    """Whether each warp knows only some columns."""
     mixed: int
     """Whether the edit's numbers differ in scale from the witnesses'."""
     fills: int
     """Whether a warp fills with a value other than 0."""
+    ranged: int
     edit_step: int
     witness_step: int
-    depth: int
-    """Rows read down each column of vectors before the next. Long rows stream best alone; short ones cost loops."""
+    lanes: int
+    narrow: int
+    """Whether a row is shorter than a vector. Otherwise a row's last vector is moved left, so as not to overhang."""
+    small: int
+    """Whether rows are so short that loops over them cost more than their pixels."""
+
+
+class Specs(NamedTuple):
+    """Of buffers. `table` has LANES lanes of the working type, and the others those of the form."""
+
+    table: str
+    plane: str
+    edit: str
+    witness: str
+    members: str
+    keep: str
+
+
+class Plan(NamedTuple):
+    """What follows from the tensors' signatures."""
+
+    count: int  # type: ignore[assignment]
+    roles: int
+    height: int
+    width: int
+    source_size: tuple[int, int]
+    rows: int
+    """Of a block, which all witnesses visit before a kernel moves on, so that the edit stays in the cache."""
+    pitch: int
+    """From row to row of a plane in scratch."""
+    tile: int
+    """The most witnesses whose sums are held at once."""
+    ahead: int
+    """How many elements ahead of the reads a witness is prefetched."""
+    channels: int
+    """Of the images as they were given."""
+    levels: tuple[float, ...]
+    edit: Steps
+    witness: Steps
+    members: Steps
+    boxes: Steps
+    keep: Steps
+    support: Steps
+
+
+class Tensors(NamedTuple):
+    """Buffers."""
+
+    edit: Any
+    images: Any
+    warps: Any
+    known: Any
+    members: Any
+    boxes: Any
+    keep: Any
+    support: Any
+    scales: Any
+    scaled: bool
 
 
 class Pair(NamedTuple):
@@ -41,49 +117,83 @@ class Pair(NamedTuple):
     edit: Any
     witness: Any
     keep: Any
+    known: Any
     warp: Any
     source_size: Any
     levels: Any
 
 
+@cache
+def opener(specs: Specs) -> Callable[[Plan, Addresses], Tensors]:
+    """A kernel's piece that makes buffers of the nine tensors that every cost op begins with."""
+    table, _, edit, witness, members, keep = specs
+
+    @inlined
+    def opened(plan: Plan, at: Addresses) -> Tensors:
+        return Tensors(
+            buffer((at[0], plan.edit[0]), edit),
+            buffer((at[1], plan.witness[0]), witness),
+            buffer((at[2], 0), table),
+            buffer((at[3], 0), "int32:int32:1"),
+            buffer((at[4], plan.members[0]), members),
+            buffer((at[5], 0), "int32:int64:1"),
+            buffer((at[6], plan.keep[0]), keep),
+            buffer((at[7], plan.support[0]), table),
+            buffer((at[8], 0), table),
+            at[8] != 0,
+        )
+
+    return opened
+
+
 @inlined
-def warp_of(form: Form, warps: Any, q: int, zero: Any) -> Any:
-    if form.sampler == STORED:
-        return zero, zero, zero, zero, zero, zero
-    return warps[6 * q], warps[6 * q + 1], warps[6 * q + 2], warps[6 * q + 3], warps[6 * q + 4], warps[6 * q + 5]
+def pair_of(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, zero: Any) -> Pair:
+    e, w, k, real, warps, at = plan.edit, plan.witness, plan.keep, type(zero), tensors.warps, 6 * q
+    warp = zero, zero, zero, zero, zero, zero
+    if form.sampler != STORED:
+        warp = warps[at], warps[at + 1], warps[at + 2], warps[at + 3], warps[at + 4], warps[at + 5]
+    return Pair(
+        (tensors.edit, b * e[1], e[2], e[3]),
+        (tensors.images, b * w[1] + q * w[2], w[3], w[4]),
+        (tensors.keep, b * k[1], k[2]),
+        (tensors.known, 2 * q * plan.height),
+        warp,
+        plan.source_size,
+        (real(plan.levels[0]), real(plan.levels[1]), real(plan.levels[2]), real(plan.levels[3])),
+    )
 
 
 @inlined
 def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
     """Where the witness's pixels (y, x), (y, x + 1), ... come from. What a sampler leaves unused is not computed."""
-    (height, width), row_stride, warp = pair.source_size, pair.witness[3], pair.warp
+    (height, width), (images, _, _, row_stride), warp = pair.source_size, pair.witness, pair.warp
     real = type(warp[0])
-    u = fma(ramp(real(x)), warp[0], warp[1] * real(y) + warp[2])
-    v = fma(ramp(real(x)), warp[3], warp[4] * real(y) + warp[5])
+    u = fma(ramp_like(images, real(x)), warp[0], warp[1] * real(y) + warp[2])
+    v = fma(ramp_like(images, real(x)), warp[3], warp[4] * real(y) + warp[5])
     left, top = minimum(maximum(floor(u), 0), width - 2), minimum(maximum(floor(v), 0), height - 2)
     u, v = u - left, v - top
     across = maximum(1 - absolute(u), 0), maximum(1 - absolute(u - 1), 0)
     down = maximum(1 - absolute(v), 0), maximum(1 - absolute(v - 1), 0)
 
     if form.sampler == SHIFTED:
-        y, x = int64(warp[4]) * y + int64(warp[5]), x + int64(warp[2])
-    columns = ramp(int32(x))
+        y, x = y + int64(warp[5]), x + int64(warp[2])
+    columns = ramp_like(images, int32(x))
     inside = (columns >= 0) & (columns < (width if 0 <= y < height else 0))
     return y * row_stride + x * form.witness_step, inside, to_int(top) * row_stride + to_int(left), across, down
 
 
 @inlined
-def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: bool) -> Any:
+def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: int) -> Any:
     """The edit's and the witness's values in channel `c`. The value `ahead` further on is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
-    (offset, inside, corner, across, down), (gain, bias, low) = place, pair.levels
+    (offset, inside, corner, across, down), (gain, bias, low, _) = place, pair.levels
     edit_at += c * edit_channel + y * edit_row + x * form.edit_step
     ours = fetch(edit, edit_at) if careful else load(edit, edit_at)
     ours = fma(ours, gain, bias) if form.mixed else ours
     at += c * channel
     if form.sampler != WARPED:
         if form.sampler == STORED or c == 0:
-            prefetch(images, at + offset + ahead + (c * LANES if form.witness_step > 1 else 0))
+            prefetch(images, at + offset + ahead + (c * form.lanes if form.witness_step > 1 else 0))
         theirs = fetch(images, at + offset) if careful or form.sampler == SHIFTED else load(images, at + offset)
         return ours, where(inside, theirs, low) if form.sampler == SHIFTED else theirs
     (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row, corner)
@@ -93,30 +203,74 @@ def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int,
 
 
 @inlined
-def near_end(form: Form, pair: Pair, bottom: int, width: int) -> Any:
-    """Whether a vector that overhangs a row above `bottom` could leave a tensor's memory, so reads must be careful."""
-    (edit, at, channel, row), last, reach = pair.edit, form.channels - 1, width + LANES
-    near = at + last * channel + bottom * row + reach * form.edit_step > length(edit)
-    images, at, channel, row = pair.witness
-    near |= form.sampler == STORED and at + last * channel + bottom * row + reach * form.witness_step > length(images)
-    return near
+def audited(form: Form, pair: Pair, y: int, x: int, careful: int) -> Any:
+    (keep, at, row), (known, first) = pair.keep, pair.known
+    columns = ramp_like(keep, int32(x))
+    flags = columns == columns
+    if form.masked:
+        flags = (fetch(keep, at + y * row + x) if careful else load(keep, at + y * row + x)) != 0
+    if form.bordered:
+        flags = flags & (columns >= known[first + 2 * y]) & (columns < known[first + 2 * y + 1])
+    return flags
 
 
 @inlined
-def kept(pair: Pair, y: int, x: int) -> Any:
-    keep, at, _, row = pair.keep
-    return fetch(keep, at + y * row + x) != 0
+def join(form: Form, a: Any, b: Any) -> Any:
+    return worse(a, b) if form.loss >= MAX else a + b
 
 
 @inlined
-def list_roles(form: Form, boxes: Any, first: int, roles: int, top: int, bottom: int, found: Any, ends: Any) -> Any:
-    """List in `found` the roles that meet these rows; give the list's length, and their area.
+def errors_at(form: Form, pair: Pair, y: int, x: int, ahead: int) -> Any:
+    """The errors of the pixels from (y, x) on, joined over channels; and the farthest of their values.
 
-    `ends[y - top]` gets the end of the band of rows that y begins. On a grid, a band's rows have the same roles.
+    Values are measured from the least that is in range and compared by their bits, so that any below it come out on top.
     """
+    low, span = pair.levels[2], pair.levels[3]
+    place, least = locate(form, pair, y, x), low - type(low)(SLACK) * span
+    error = reach = splat_like(pair.edit[0], type(low)(0))
+    for c in range(form.channels):
+        ours, theirs = read(form, pair, c, y, x, place, ahead, form.narrow)
+        gap, reach = ours - theirs, worse(reach, worse(ours - least, theirs - least))
+        if form.loss == RMSE:
+            error = fma(gap, gap, error) if c else gap * gap
+        else:
+            error = join(form, error, absolute(gap)) if c else absolute(gap)
+    flags = audited(form, pair, y, x, form.narrow)
+    if form.narrow:
+        flags = flags & (ramp_like(error, int32(x)) < pair.source_size[1])
+    return where(flags, error, 0), where(flags, reach, 0)
+
+
+@inlined
+def out_of_range(form: Form, reach: Any, span: float) -> Any:
+    outside = ((reach < 0) | (reach > (1 + 2 * SLACK) * span)) & (absolute(reach) < np.inf)
+    return (form.ranged != 0) & (bits(outside) != 0)
+
+
+@inlined
+def finished(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, role: int, pooled: Any, marked: Any) -> Any:
+    """The costs of the roles from `role` on, from their pooled errors."""
+    if form.loss < MAX:
+        support = fetch(tensors.support, b * plan.support[1] + q * plan.support[2] + role)
+        pooled = pooled / (where(support > 0, support, 1) * plan.channels)
+    unit = plan.levels[3] * tensors.scales[q] if tensors.scaled else plan.levels[3]
+    costs = (sqrt(pooled) if form.loss == RMSE else pooled) / unit
+    return where(costs < np.inf, OUT_OF_RANGE, costs) if marked else costs
+
+
+@inlined
+def next_tile(plan: Plan, item: int, stop: int) -> Any:
+    """The pair, and the range of its witnesses, to take next. Items count the witnesses of all pairs."""
+    b = item // plan.count
+    first = item - b * plan.count
+    last = first + (stop - item if stop - item < plan.tile else plan.tile)
+    return b, first, last if last < plan.count else plan.count
+
+
+@inlined
+def list_roles(boxes: Any, first: int, roles: int, top: int, bottom: int, found: Any) -> Any:
+    """List in `found` the roles that meet these rows; give the list's length, and their area."""
     at = area = 0
-    for y in range(top, bottom):
-        ends[y - top] = bottom
     for role in range(roles):
         box = first + 4 * role
         upper, lower = boxes[box] if boxes[box] > top else top, boxes[box + 1] if boxes[box + 1] < bottom else bottom
@@ -124,6 +278,4 @@ def list_roles(form: Form, boxes: Any, first: int, roles: int, top: int, bottom:
         if upper < lower and left < right:
             found[at], found[at + 1], found[at + 2], found[at + 3], found[at + 4] = role, upper, lower, left, right
             at, area = at + ENTRY, area + (lower - upper) * (right - left)
-            if form.layout == GRID:
-                ends[upper - top] = lower
     return at, area

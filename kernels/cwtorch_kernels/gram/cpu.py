@@ -11,9 +11,9 @@ from numba import int32
 from torch import Tensor
 
 from cwtorch_kernels.buffers import View, buffer, fetch, load, prefetch, spec, store, view
-from cwtorch_kernels.costs.cpu import readable
 from cwtorch_kernels.gram.reference import allocate
 from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
+from cwtorch_kernels.operands import readable
 from cwtorch_kernels.simd import LANES, bits, fma, ramp, splat, sqrt, total, where
 
 STAGED = 3072

@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from cwtorch_kernels.buffers import View, buffer, fetch, load, spec, store, view
-from cwtorch_kernels.costs.cpu import readable
 from cwtorch_kernels.jit import inlined, run_with_scratch, specialised
+from cwtorch_kernels.operands import readable
 from cwtorch_kernels.simd import LANES, absolute, bits, fma, maximum, splat, where
 from cwtorch_kernels.ssim import reference
 from cwtorch_kernels.ssim.reference import RADIUS, TAPS

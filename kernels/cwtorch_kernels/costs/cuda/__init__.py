@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cwtorch_kernels.costs import reference
-from cwtorch_kernels.costs.cuda import backward, boxes, table
+from cwtorch_kernels.costs.cuda import backward, bands, boxes, products, table, windows
 from cwtorch_kernels.costs.cuda.job import LARGEST_INDEX, LONGEST_SIDE, Data, Job, Plan, describe
 from cwtorch_kernels.launch import Launcher, allocator
 
@@ -46,7 +46,11 @@ def _launcher(plan: Plan, **more: Any) -> Launcher:
 
 
 def _choose(job: Job, data: Data) -> Plan:
-    return boxes.plan(job)
+    if windows.serves(job):
+        return windows.plan(job, data)
+    if bands.serves(job):
+        return bands.plan(job)
+    return products.plan(job) if products.serves(job) else boxes.plan(job)
 
 
 def _table_writer(job: Job, data: Data) -> Launch:

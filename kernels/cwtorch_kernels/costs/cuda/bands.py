@@ -1,0 +1,161 @@
+"""The kernel for grids. It reads long rows across several cells, and tells the cells apart only at the end.
+
+A band is one row of cells under one witness. A large image gives a program a few cells of one band; small images give it
+whole bands of many pairs.
+"""
+
+import itertools
+
+import triton
+import triton.language as tl
+
+from cwtorch_kernels.costs.cuda import pixels, table
+from cwtorch_kernels.costs.cuda.job import LARGEST_INDEX, Data, Job, Plan, Sizes, power
+
+SHARE = 1 << 15
+"""Pixels of a band that one program takes, at most."""
+SHORT = 12
+"""A thread walks down all of a band that has no more rows than this."""
+
+
+@triton.jit
+def _by_cell(
+    sums: tl.tensor, column: tl.tensor, left: tl.tensor, right: tl.tensor, FORM: tl.constexpr, WHOLE_CELLS: tl.constexpr
+) -> tl.tensor:
+    """From the columns' sums (N,1,BW) to the cells' (N,CELLS,1)."""
+    if WHOLE_CELLS:
+        sums = tl.reshape(sums, sums.shape[0], left.shape[1], sums.shape[2] // left.shape[1])
+    else:
+        sums = tl.where((column >= left) & (column < right), sums, 0)
+    return table.fold(sums, 2, FORM)
+
+
+@triton.jit(do_not_specialize=["count"])
+def bands(
+    data: Data,
+    out: tl.tensor,
+    row_steps: tl.tensor,
+    count: int,
+    sizes: Sizes,
+    FORM: tl.constexpr,
+    WITNESSES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BANDS: tl.constexpr,
+    CELLS: tl.constexpr,
+    BH: tl.constexpr,
+    BW: tl.constexpr,
+    VECTOR: tl.constexpr,
+    UNROLLED: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+    WHOLE_COLUMNS: tl.constexpr,
+    WHOLE_CELLS: tl.constexpr,
+) -> None:
+    """One program takes a split of CELLS neighbouring cells, in each of BANDS of the `count` bands.
+
+    It walks down tiles of BH × BW, UNROLLED at a time. WHOLE_ROWS and WHOLE_COLUMNS say that no tile overhangs;
+    WHOLE_CELLS that the cells are equal and one tile spans them exactly.
+    """
+    spans: tl.constexpr = (COLUMNS + CELLS - 1) // CELLS
+    program = pixels.program_index(FORM)
+    span, split = (program % spans).to(tl.int32), (program // spans % SPLITS).to(tl.int32)
+    index = program // (spans * SPLITS) * BANDS + tl.arange(0, BANDS)[:, None, None]
+    held = tl.minimum(index, count - 1)
+    q, band, b = held % WITNESSES, (held // WITNESSES % ROWS).to(tl.int32), held // (WITNESSES * ROWS)
+    across = span * CELLS + tl.arange(0, CELLS)[None, :, None]
+    role = band * COLUMNS + tl.minimum(across, COLUMNS - 1)
+    steps = table.step_of(row_steps, table.cell_index(sizes, b, q, role), (index < count) & (across < COLUMNS), FORM)
+    if row_steps is not None and tl.max(steps) == 0:
+        return
+
+    width = sizes.picture.width // FORM.interleaved
+    left, right = across * width // COLUMNS * FORM.interleaved, (across + 1) * width // COLUMNS * FORM.interleaved
+    first = span * CELLS * width // COLUMNS * FORM.interleaved // VECTOR * VECTOR
+    end = tl.cdiv(tl.minimum(span * CELLS + CELLS, COLUMNS) * width // COLUMNS * FORM.interleaved, VECTOR) * VECTOR
+    top, bottom = band * sizes.picture.height // ROWS, (band + 1) * sizes.picture.height // ROWS
+    if row_steps is None:
+        step = FORM.probe_step
+        rows = tl.cdiv(tl.cdiv(sizes.picture.height, ROWS), FORM.probe_step)
+    else:  # the cells of a band are read together, as closely as any of them asks
+        step = tl.min(tl.where(steps > 0, steps, 128), 1, keep_dims=True)
+        rows = tl.max(tl.cdiv(bottom - top, step))
+
+    nothing = tl.zeros((BANDS, BH, BW), data.support.dtype.element_ty)
+    sums, extremes = tl.zeros((BANDS, CELLS, 1), nothing.dtype), pixels.no_extremes(nothing)
+    for start in range(0, BW if WHOLE_CELLS else end - first, BW):
+        column = first + start + tl.arange(0, BW)[None, None, :]
+        x = column if WHOLE_COLUMNS else pixels.columns_before(column, end, VECTOR)
+        total = nothing
+        for down in range(split * (UNROLLED * BH), rows, SPLITS * UNROLLED * BH):
+            for tile in tl.static_range(UNROLLED):
+                y = top + (down + tile * BH + tl.arange(0, BH)[None, :, None]) * step
+                live = tl.full((1, 1, 1), True, tl.int1)
+                if not WHOLE_ROWS or row_steps is not None:
+                    live, y = y < bottom, tl.minimum(y, bottom - 1)
+                live = pixels.audited(data, sizes, FORM, b, q, y, x, live)
+                added, wider = pixels.compare(data, sizes, FORM, b, q, y, x, total, extremes)
+                total = tl.where(live, added, total)
+                extremes = wider if data.keep is None and data.known is None else pixels.choose(live, wider, extremes)
+        sums = table.join(sums, _by_cell(table.fold(total, 1, FORM), column, left, right, FORM, WHOLE_CELLS), FORM)
+    marked = table.anywhere(pixels.out_of_range(extremes, FORM))
+    table.write(data, out, sizes, FORM, (b, q, role), sums, marked, steps, split, SPLITS)
+
+
+def serves(job: Job) -> bool:
+    """Grids with no empty cell, whose edges can be found in 32 bits."""
+    sides = zip(job.grid, job.sizes.picture, strict=False)
+    small = job.sizes.picture.width * job.form.channels < LARGEST_INDEX
+    return bool(job.grid) and small and all(parts <= size < LARGEST_INDEX // (parts + 32) for parts, size in sides)
+
+
+def _spans(job: Job, cells: int, vector: int) -> list[int]:
+    """The width that each program along a band reads."""
+    columns, values = job.grid[1], job.form.interleaved
+    width = job.sizes.picture.width // values
+    edges = [min(cell, columns) * width // columns * values for cell in range(0, columns + cells, cells)]
+    return [triton.cdiv(right, vector) * vector - left // vector * vector for left, right in itertools.pairwise(edges)]
+
+
+def plan(job: Job) -> Plan:
+    job = job.interleaved()
+    (height, width), (rows, columns), form = job.sizes.picture, job.grid, job.form
+    tall, vector = triton.cdiv(height, rows), job.vector(width)
+    across = power(width, vector, 32 if form.witness != "stored" else 256 if vector >= 8 else 128)
+
+    # The fewest cells that waste few lanes of the tiles.
+    tiles = {
+        cells: sum(triton.cdiv(span, across) for span in _spans(job, cells, vector))
+        for cells in (1, 2, 4, 8, 16, 32)
+        if cells <= power(columns)
+    }
+    cells = min(cells for cells, count in tiles.items() if count <= 1.15 * min(tiles.values()))
+    spans = _spans(job, cells, vector)
+    area = tall * max(spans) // form.interleaved
+    splits = power(area / SHARE, 1, min(power(tall / 16), 64))
+
+    # A thread keeps as many loads in flight as its registers hold: about 48 values of each image, fewer of a warp.
+    held = {"stored": 48 if vector > 1 else 24, "shifted": 12, "warped": 6}[form.witness] * 4 // job.sum_bytes
+    held = held if form.channels > 1 else held * 2 // 3
+    threads = min(across // vector, 32)
+    each_row = across // threads * min(form.channels, 4)
+    if tall <= SHORT:
+        warps, down, at_once = 4, 1, 128 // threads
+    else:
+        warps = power(area / splits / 4096, 1 if form.witness != "stored" else 2, 4)
+        down = min(32 * warps // threads, power(tall / 4))
+        at_once = 32 * warps // threads // down
+    walked = triton.cdiv(tall, down * splits)
+    unrolled = triton.cdiv(walked, triton.cdiv(walked, max(held // each_row, 1)))
+
+    even = width // form.interleaved % columns == 0
+    tile = {"BANDS": at_once, "CELLS": cells, "BH": down, "BW": across, "VECTOR": vector, "UNROLLED": unrolled}
+    fits = {
+        "WHOLE_ROWS": height % (rows * splits * unrolled * down * form.probe_step) == 0,
+        "WHOLE_COLUMNS": all(span % across == 0 for span in spans),
+        "WHOLE_CELLS": even and width // columns * cells == across,
+    }
+    count = job.pairs * rows * job.sizes.table.witnesses
+    shape = {"count": count, "WITNESSES": job.sizes.table.witnesses, "ROWS": rows, "COLUMNS": columns, "SPLITS": splits}
+    programs = triton.cdiv(count, at_once) * len(spans) * splits
+    return Plan(bands, programs, splits, {**job.arguments, **shape, **tile, **fits, "num_warps": warps})

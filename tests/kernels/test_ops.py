@@ -15,7 +15,7 @@ ONE_OF_EACH_OP = {problem.op.name: problem for problem in selfcheck.problems()}
 @pytest.mark.parametrize("name", ONE_OF_EACH_OP)
 def test_opcheck(name, device):
     problem = ONE_OF_EACH_OP[name]
-    tensors = tuple(each if each is None else each.to(device).nan_to_num() for each in problem.tensors)
+    tensors = tuple(each if each is None else each.to(device).nan_to_num(0, 0, 0) for each in problem.tensors)
     constants = {key: list(value) if isinstance(value, tuple) else value for key, value in problem.constants.items()}
     checks = "test_schema", "test_faketensor", "test_aot_dispatch_static"
     assert set(torch.library.opcheck(problem.op.custom, tensors, constants, test_utils=checks).values()) == {"SUCCESS"}

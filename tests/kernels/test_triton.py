@@ -13,36 +13,33 @@ triton = pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
 
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return done.stdout
+
+
 @pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="its interpreter cannot loop under NumPy 2.4")
 def test_kernels_match_the_reference_and_brute_force_in_the_interpreter():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "tests/kernels/test_backends.py",
-        "-k",
-        "interpreter",
-    ]
-    done = subprocess.run(
-        command, cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-4000:]
-    assert " passed" in done.stdout
-    assert "skipped" not in done.stdout
+    options = "-q", "-p", "no:cacheprovider", "-p", "tests.kernels.strict_interpreter", "-k", "interpreter"
+    files = "tests/kernels/test_backends.py", "tests/kernels/test_triton_cases.py"
+    output = python("-m", "pytest", *options, *files, TRITON_INTERPRET="1")
+    assert " passed" in output
+    assert "skipped" not in output
 
 
-def test_kernels_compile_for_sm90_with_wide_loads_and_no_spills():
-    done = subprocess.run([sys.executable, Path(__file__).with_name("compile_sm90.py")], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    sources = "".join(path.read_text() for path in ROOT.glob("kernels/*/*/cuda*.py"))
-    launched = set(re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", sources))
-    assert {kernel["kernel"] for kernel in kernels} == launched
+def test_kernels_compile_for_every_target_with_wide_loads_and_no_spills():
+    kernels = [json.loads(line) for line in python("-m", "tests.kernels.compile_kernels").splitlines()]
+    sources = "".join(path.read_text() for path in ROOT.glob("kernels/**/*.py"))
+    functions = re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", sources)
+    launched = {name for name in functions if not re.search(rf"(?<!def )(?<!reference\.)\b{name}\(", sources)}
+    for target in ("sm_75", "sm_80", "sm_90", "gfx942"):
+        assert {kernel["kernel"] for kernel in kernels if kernel["target"] == target} >= launched >= {"decide_pairs"}
+
+    hopper = [kernel for kernel in kernels if kernel["target"] == "sm_90"]
     allowance = 16 if triton.__version__.startswith("3.6.") else 0  # its assembler trades a few words for occupancy
-    assert [kernel for kernel in kernels if kernel["spilled_bytes"] > allowance] == []
-    aligned = [kernel for kernel in kernels if kernel["problem"].endswith("grid, stored, rmse, float32")]
-    assert len(aligned) == 2
-    assert all(kernel["wide_loads"] for kernel in aligned)
+    assert [kernel for kernel in hopper if kernel["spilled_bytes"] > allowance] == []
+    for aligned in ("costs: grid, stored, rmse, float32", "selection: 270×2×16"):
+        assert any(kernel["wide_loads"] for kernel in hopper if kernel["problem"].startswith(aligned)), aligned

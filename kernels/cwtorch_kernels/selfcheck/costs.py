@@ -1,5 +1,7 @@
 """Problems for the scope and cost ops."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cwtorch_kernels.costs import op, reference
-from cwtorch_kernels.inputs import Comparison, Levels, Scope, Witnesses
+from cwtorch_kernels.inputs import Comparison, Layout, Levels, Scope, Witnesses
 from cwtorch_kernels.scope.op import KEEP_PIXELS, WEIGH_ROLES
 from cwtorch_kernels.selfcheck.problem import Problem, Rand, some_roles
 
@@ -18,13 +20,14 @@ PAIRS = 3
 class Case(NamedTuple):
     roles: str
     atlas: str
-    """"stored", "identity", "warped", "shifted" (three far shifts) or "window" (all within one pixel)."""
+    """"stored", "identity", "warped", "shifted" (far shifts) or "window" (a square of shifts, the nearest first)."""
     loss: str
     dtypes: tuple[torch.dtype, torch.dtype]
     shape: tuple[int, int, int]
     extras: str = ""
-    """Any of "free", "borders", "channels-last", "scales", "shared" (roles) and "pruned"."""
+    """Any of "free", "borders", "channels-last", "scales", "shared" (roles), "unit" (range), "pruned" and "forward"."""
     grid: tuple[int, int] = (2, 3)
+    witnesses: int = 3
 
     @property
     def name(self) -> str:
@@ -34,21 +37,27 @@ class Case(NamedTuple):
 
 CASES = [
     Case("grid", "stored", "rmse", (SINGLE, SINGLE), (3, 37, 160), "pruned"),
-    Case("grid", "warped", "rmse", (SINGLE, SINGLE), (1, 28, 28), "free borders"),
-    Case("grid", "shifted", "max", (BYTE, BYTE), (1, 70, 256), "borders pruned"),
-    Case("grid", "window", "rmse", (SINGLE, SINGLE), (3, 16, 96), "borders scales"),
-    Case("labels", "stored", "mae", (HALF, HALF), (3, 19, 21), "channels-last scales"),
+    Case("grid", "warped", "rmse", (SINGLE, SINGLE), (1, 28, 28), "free borders", grid=(4, 4)),
+    Case("grid", "shifted", "max", (BYTE, BYTE), (1, 18, 64), "borders pruned"),
+    Case("grid", "window", "rmse", (SINGLE, SINGLE), (3, 16, 96), "borders scales", witnesses=9),
+    Case("grid", "window", "rmse", (BYTE, BYTE), (2, 10, 44), "free borders", witnesses=9),
+    Case("labels", "stored", "mae", (HALF, HALF), (3, 19, 21), "channels-last scales", witnesses=2),
     Case("labels", "warped", "max", (SINGLE, BYTE), (2, 19, 21), "borders"),
     Case("masks", "shifted", "rmse", (BRAIN, BYTE), (1, 13, 32), "pruned"),
+    Case("weights", "stored", "rmse", (SINGLE, SINGLE), (1, 30, 40), "shared forward"),
     Case("weights", "identity", "rmse", (DOUBLE, DOUBLE), (2, 9, 7), "shared"),
 ]
+"""Between them they reach each GPU kernel, and each of its shapes."""
 
 
 def _witnesses(case: Case, images: Tensor, working: torch.dtype, rand: Rand) -> Witnesses:
     if case.atlas in ("stored", "identity"):
         return Witnesses(images)
-    window = [(down, right) for down in (0, -1, 1) for right in (0, 1, -1)]
-    moves = window if case.atlas == "window" else [(0, 0), (2, -3), (-1, 9)]
+    if case.atlas == "window":
+        steps = range(-(math.isqrt(case.witnesses) // 2), math.isqrt(case.witnesses) // 2 + 1)
+        moves = sorted(((-down, -right) for down in steps for right in steps), key=lambda move: math.hypot(*move))
+    else:
+        moves = list(itertools.islice(itertools.cycle([(0, 0), (2, -3), (-1, 9)]), case.witnesses))
     warps = torch.tensor([[1.0, 0, right, 0, 1, down] for down, right in moves])
     if case.atlas == "warped":
         return Witnesses(images, (warps + 0.4 * rand(len(moves), 6) - 0.2).to(working))
@@ -84,37 +93,54 @@ def _pruned(case: Case, comparison: Comparison, rand: Rand) -> Problem:
     return Problem(f"some costs: {case.name}", op.REFINE_COSTS, tensors, constants, changes=(9,), view=allowed)
 
 
-def _of_case(case: Case, rand: Rand) -> Iterator[Problem]:
+def _range(case: Case, dtype: torch.dtype) -> tuple[float, float]:
+    """Its low end and its span."""
+    return (0.0, 255.0) if dtype == BYTE else (0.0, 1.0) if "unit" in case.extras else (-1.0, 2.0)
+
+
+def _noise(case: Case, dtype: torch.dtype, leading: tuple[int, ...], rand: Rand) -> Tensor:
+    low, span = _range(case, dtype)
+    images = (low + span * rand(*leading, *case.shape)).to(dtype)
+    return images.movedim(-3, -1).contiguous().movedim(-1, -3) if "channels-last" in case.extras else images
+
+
+def _weighing(case: Case, layout: Layout, keep: Tensor | None, known: Tensor | None) -> Problem:
+    members, working = layout.members, torch.promote_types(case.dtypes[0], SINGLE)
+    ones = torch.ones(len(members), math.prod(case.shape[1:]), dtype=working)
+    tensors = reference.pool(ones, members, layout.boxes.shape[1], largest=False), members, layout.boxes, keep, known
+    return Problem(f"weights: {case.name}", WEIGH_ROLES, tensors, {"grid": layout.grid, "min_support": 0.7})
+
+
+def comparison_of(case: Case, rand: Rand, pairs: int = PAIRS) -> Comparison:
+    """A batch of noise, within its range."""
     working, size = torch.promote_types(case.dtypes[0], SINGLE), case.shape[1:]
-    edited, images = (
-        (255 * rand(*leading, *case.shape) if dtype == BYTE else 2 * rand(*leading, *case.shape) - 1).to(dtype)
-        for leading, dtype in zip(
-            [(PAIRS,), (PAIRS, 3) if case.atlas == "stored" else (PAIRS,)], case.dtypes, strict=True
-        )
-    )
-    if "channels-last" in case.extras:
-        edited, images = (each.movedim(-3, -1).contiguous().movedim(-1, -3) for each in (edited, images))
-    if edited.is_floating_point():
-        edited[1, 0, 1, :4] = torch.nan
-        edited[2] *= 9
-    (edit_low, edit_span), (low, span) = ((0.0, 255.0) if dtype == BYTE else (-1.0, 2.0) for dtype in case.dtypes)
+    edited = _noise(case, case.dtypes[0], (pairs,), rand)
+    images = _noise(case, case.dtypes[1], (pairs, case.witnesses) if case.atlas == "stored" else (pairs,), rand)
+    (edit_low, edit_span), (low, span) = (_range(case, dtype) for dtype in case.dtypes)
     levels = Levels(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
     witnesses = _witnesses(case, images, working, rand)
-    count = reference.witness_count(images, witnesses.warps)
 
-    layout = some_roles(case.roles, 1 if "shared" in case.extras else PAIRS, *size, rand, case.grid)
-    members, roles = layout.members, layout.boxes.shape[1]
+    layout = some_roles(case.roles, 1 if "shared" in case.extras else pairs, *size, rand, case.grid)
+    members = layout.members
     keep = None if case.roles == "grid" else members >= 0 if members.dim() == 3 else members.amax(1) > 0
     if "free" in case.extras or (keep is not None and len(keep) > 1):
-        keep = (rand(PAIRS, *size) < 0.8) & (True if keep is None else keep)
+        keep = (rand(pairs, *size) < 0.8) & (True if keep is None else keep)
     known = _known(witnesses.warps, *size) if witnesses.warps is not None and "borders" in case.extras else None
-    full = reference.pool(torch.ones(len(members), size[0] * size[1], dtype=working), members, roles, largest=False)
-    tensors, options = (full, members, layout.boxes, keep, known), {"grid": layout.grid, "min_support": 0.7}
-    yield Problem(f"weights: {case.name}", WEIGH_ROLES, tensors, options)
-
-    scope = Scope(layout, keep, known, WEIGH_ROLES.reference(*tensors, **options).support)
+    scope = Scope(layout, keep, known, _weighing(case, layout, keep, known).on(None, edited.device)[0])
+    count = reference.witness_count(images, witnesses.warps)
     scales = 0.5 + rand(count).to(working) if "scales" in case.extras else None
-    comparison = Comparison(edited, witnesses, scope, case.loss, levels, scales)
+    return Comparison(edited, witnesses, scope, case.loss, levels, scales, check_range=True)
+
+
+def problems_of(case: Case, rand: Rand) -> Iterator[Problem]:
+    """Of the three edits, the second holds NaN and the third is out of range."""
+    comparison = comparison_of(case, rand)
+    edited, (images, warps, _), scope = comparison[:3]
+    count, roles, working = reference.witness_count(images, warps), scope.layout.boxes.shape[1], scope.support.dtype
+    if edited.is_floating_point():
+        edited[1, 0, min(1, case.shape[1] - 1), :4] = torch.nan
+        edited[2] *= 9
+    yield _weighing(case, *scope[:3])
     inputs, constants = op.flattened(comparison)
     yield Problem(
         f"costs: {case.name}", op.ROLE_COSTS, inputs, {**constants, "check_range": True}, view=_marks_by_witness
@@ -124,7 +150,7 @@ def _of_case(case: Case, rand: Rand) -> Iterator[Problem]:
     if case.loss == "max":
         constants.pop("loss")
         yield Problem(f"worst pixels: {case.name}", op.WORST_PIXELS, inputs[:-1], constants)
-    elif edited.is_floating_point():
+    elif edited.is_floating_point() and "forward" not in case.extras:
         costs = reference.role_costs(*inputs, **constants, check_range=False)
         constants |= {"for_edit": True, "for_witnesses": images.is_floating_point()}
         grad = (rand(PAIRS, count, roles) * (rand(PAIRS, count, 1) < 0.7)).to(working)
@@ -146,4 +172,4 @@ def problems(rand: Rand) -> Iterator[Problem]:
         covered = rand(1, *size) < 0.9 if margin else None
         yield Problem(f"kept pixels: margin {margin}", KEEP_PIXELS, (free, covered), {"margin": margin})
     for case in CASES:
-        yield from _of_case(case, rand)
+        yield from problems_of(case, rand)

@@ -63,12 +63,14 @@ def gradients(
     FORM: tl.constexpr,
     FLAT: tl.constexpr,
     CHANNELS: tl.constexpr,
+    ROLES: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
     """One program takes BLOCK pixels, in reading order, of CHANNELS channels of one pair.
 
-    `upstream` is the costs and their gradient, and `strides` are theirs by pair, witness and role.
+    `upstream` is the costs and their gradient, and `strides` are theirs by pair, witness and role. If ROLES is not
+    0, it is at least the number of labels, and each one's slope is found once and looked up.
     """
     real: tl.constexpr = data.support.dtype.element_ty
     groups: tl.constexpr = FORM.channels // CHANNELS
@@ -78,6 +80,7 @@ def gradients(
     b = (program // blocks // groups).to(tl.int64)
     pixel = start + tl.arange(0, BLOCK)
     live = pixel < area
+    counts = live
     y, x = pixels.locate(sizes, pixels.columns_before(pixel, area, VECTOR), FLAT)
 
     first, last = tl.cast(0, tl.int32), tl.cast(sizes.table.witnesses, tl.int32)
@@ -87,6 +90,7 @@ def gradients(
         last = first + _meets(data, sizes, b, role, start, start + BLOCK).to(tl.int32)
     elif FORM.roles == "grid" or FORM.roles == "labels":
         label = pixels.member_at(data, sizes, FORM, b, 0, y, x)
+        counts, label = live & (label >= 0), tl.maximum(label, 0)
 
     totals = (tl.zeros((BLOCK,), real),) * CHANNELS
     for witness in range(first, last):
@@ -96,7 +100,11 @@ def gradients(
                 data, sizes, FORM, b, role, y, x
             )
         elif FORM.roles == "grid" or FORM.roles == "labels":
-            slope = tl.where(label >= 0, _slope(data, upstream, strides, sizes, FORM, (b, q, tl.maximum(label, 0))), 0)
+            if ROLES > 0:
+                every_role = tl.minimum(tl.arange(0, ROLES), sizes.table.roles - 1)
+                slope = tl.gather(_slope(data, upstream, strides, sizes, FORM, (b, q, every_role)), label, 0)
+            else:
+                slope = _slope(data, upstream, strides, sizes, FORM, (b, q, label))
         else:
             slope = tl.zeros((BLOCK,), real)
             for each in range(sizes.table.roles):
@@ -104,7 +112,7 @@ def gradients(
                 own = _slope(data, upstream, strides, sizes, FORM, (b, q, mask))
                 if (own != 0) & _meets(data, sizes, b, mask, start, start + BLOCK):
                     slope += own * _weight(data, sizes, FORM, b, mask, y, x)
-        slope = tl.where(pixels.audited(data, sizes, FORM, b, q, y, x, live), slope, 0)
+        slope = tl.where(pixels.audited(data, sizes, FORM, b, q, y, x, counts), slope, 0)
         taps = pixels.find_taps(data, sizes, FORM, q, y, x)
         for c in tl.static_range(CHANNELS):
             gap = pixels.edit_at(data, sizes, FORM, b, channel + c, y, x)
@@ -134,9 +142,10 @@ def plan(job: Job) -> Plan:
     area, flat = job.sizes.picture.height * job.sizes.picture.width, job.flattened()
     vector = min(job.vector(area), 8) if flat else 1
     channels = max(each for each in (1, 2, 3, 4) if job.form.channels % each == 0)
-    held = max(vector, (4 if job.form.witness == "stored" else 2) * 4 // job.sum_bytes)
-    warps = power(area / (32 * held * 8), 1, 4)
-    block = 32 * held * warps
-    tile = {"FLAT": bool(flat), "CHANNELS": channels, "BLOCK": block, "VECTOR": vector, "num_warps": warps}
+    held = max(vector, (4 if job.form.witness == "stored" else 2) * (2 if channels == 1 else 1) * 4 // job.sum_bytes)
+    warps = power(area / (32 * held * 2), 1, 4)
+    block, roles = 32 * held * warps, power(job.sizes.table.roles, 32)
+    looked_up = job.form.roles in ("grid", "labels") and roles <= block // 2
+    tile = {"FLAT": bool(flat), "CHANNELS": channels, "ROLES": roles if looked_up else 0, "BLOCK": block, "VECTOR": vector}
     programs = job.pairs * (job.form.channels // channels) * triton.cdiv(area, block)
-    return Plan(gradients, programs, 1, {**(flat or job).arguments, **tile})
+    return Plan(gradients, programs, 1, {**(flat or job).arguments, **tile, "num_warps": warps})

@@ -5,6 +5,7 @@ whole bands of many pairs.
 """
 
 import itertools
+import math
 
 import triton
 import triton.language as tl
@@ -20,14 +21,20 @@ SHORT = 12
 
 @triton.jit
 def _by_cell(
-    sums: tl.tensor, column: tl.tensor, left: tl.tensor, right: tl.tensor, FORM: tl.constexpr, WHOLE_CELLS: tl.constexpr
+    lanes: tl.tensor, start: tl.tensor, edges: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """From the columns' sums (N,1,BW) to the cells' (N,CELLS,1)."""
-    if WHOLE_CELLS:
-        sums = tl.reshape(sums, sums.shape[0], left.shape[1], sums.shape[2] // left.shape[1])
+    """From the sums (N,BH,BW) of a tile at column `start` to the cells' (N,CELLS,1). No edge cuts a GROUP of columns."""
+    N: tl.constexpr = lanes.shape[0]
+    BH: tl.constexpr = lanes.shape[1]
+    GROUPS: tl.constexpr = lanes.shape[2] // GROUP
+    groups = table.fold(tl.reshape(lanes, N, BH * GROUPS, GROUP), 2, FORM)
+    groups = table.fold(tl.reshape(groups, N, BH, GROUPS), 1, FORM)
+    if WHOLE:
+        sums = tl.reshape(groups, N, GROUPS, 1)
     else:
-        sums = tl.where((column >= left) & (column < right), sums, 0)
-    return table.fold(sums, 2, FORM)
+        column = start + GROUP * tl.arange(0, GROUPS)[None, None, :]
+        sums = table.fold(tl.where((column >= edges[0]) & (column < edges[1]), groups, 0), 2, FORM)
+    return sums
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -47,6 +54,7 @@ def bands(
     BH: tl.constexpr,
     BW: tl.constexpr,
     VECTOR: tl.constexpr,
+    GROUP: tl.constexpr,
     UNROLLED: tl.constexpr,
     WHOLE_ROWS: tl.constexpr,
     WHOLE_COLUMNS: tl.constexpr,
@@ -97,7 +105,7 @@ def bands(
                 added, wider = pixels.compare(data, sizes, FORM, b, q, y, x, total, extremes)
                 total = tl.where(live, added, total)
                 extremes = wider if data.keep is None and data.known is None else pixels.choose(live, wider, extremes)
-        sums = table.join(sums, _by_cell(table.fold(total, 1, FORM), column, left, right, FORM, WHOLE_CELLS), FORM)
+        sums = table.join(sums, _by_cell(total, first + start, (left, right), FORM, GROUP, WHOLE_CELLS), FORM)
     marked = table.anywhere(pixels.out_of_range(extremes, FORM))
     table.write(data, out, sizes, FORM, (b, q, role), sums, marked, steps, split, SPLITS)
 
@@ -117,45 +125,47 @@ def _spans(job: Job, cells: int, vector: int) -> list[int]:
     return [triton.cdiv(right, vector) * vector - left // vector * vector for left, right in itertools.pairwise(edges)]
 
 
+def _cells_at_once(job: Job, across: int, vector: int) -> int:
+    """The fewest that waste few lanes of tiles `across` wide."""
+    choices = [cells for cells in (1, 2, 4, 8, 16, 32) if cells <= power(job.grid[1])]
+    tiles = {cells: sum(triton.cdiv(span, across) for span in _spans(job, cells, vector)) for cells in choices}
+    return min(cells for cells in choices if tiles[cells] <= 1.15 * min(tiles.values()))
+
+
+def _unrolled(job: Job, walked: int, pixels_held: int, vector: int) -> int:
+    """How many of its `walked` rows a thread loads at once: what its registers hold, and with few rows to spare."""
+    values = {"stored": 56 if vector > 1 else 24, "shifted": 12, "warped": 6}[job.form.witness] * 4 // job.sum_bytes
+    most = max(min(values // (pixels_held * min(job.form.channels, 4)), 8), 1)
+    return min(range(most, most // 2, -1), key=lambda rows: -walked % rows) if walked > most else walked
+
+
 def plan(job: Job) -> Plan:
     job = job.interleaved()
-    (height, width), (rows, columns), form = job.sizes.picture, job.grid, job.form
-    tall, vector = triton.cdiv(height, rows), job.vector(width)
-    across = power(width, vector, 32 if form.witness != "stored" else 256 if vector >= 8 else 128)
-
-    # The fewest cells that waste few lanes of the tiles.
-    tiles = {
-        cells: sum(triton.cdiv(span, across) for span in _spans(job, cells, vector))
-        for cells in (1, 2, 4, 8, 16, 32)
-        if cells <= power(columns)
-    }
-    cells = min(cells for cells, count in tiles.items() if count <= 1.15 * min(tiles.values()))
+    (height, width), (rows, columns), witnesses = job.sizes.picture, job.grid, job.sizes.table.witnesses
+    tall, vector, stored = triton.cdiv(height, rows), job.vector(width), job.form.witness == "stored"
+    long_rows = vector > 4 or (vector == 4 and job.form.channels == 1)  # or a thread would load little from each row
+    across = power(width, vector, 256 if long_rows else 128 if stored else 32)
+    cells, threads = _cells_at_once(job, across, vector), min(across // vector, 32)
     spans = _spans(job, cells, vector)
-    area = tall * max(spans) // form.interleaved
+    area = tall * max(spans) // job.form.interleaved
     splits = power(area / SHARE, 1, min(power(tall / 16), 64))
-
-    # A thread keeps as many loads in flight as its registers hold: about 48 values of each image, fewer of a warp.
-    held = {"stored": 48 if vector > 1 else 24, "shifted": 12, "warped": 6}[form.witness] * 4 // job.sum_bytes
-    held = held if form.channels > 1 else held * 2 // 3
-    threads = min(across // vector, 32)
-    each_row = across // threads * min(form.channels, 4)
-    if tall <= SHORT:
-        warps, down, at_once = 4, 1, 128 // threads
-    else:
-        warps = power(area / splits / 4096, 1 if form.witness != "stored" else 2, 4)
+    if tall <= SHORT:  # where bands are narrow a thread takes two, which share the work of starting and finishing
+        warps, down, at_once = 4, 1, (128 if threads == 32 or vector > 4 else 256) // threads
+    else:  # with few witnesses a batch has few programs, so each needs more threads
+        warps = power(area / splits / (1024 if witnesses <= 2 else 4096), 2 if stored else 1, 8)
         down = min(32 * warps // threads, power(tall / 4))
         at_once = 32 * warps // threads // down
-    walked = triton.cdiv(tall, down * splits)
-    unrolled = triton.cdiv(walked, triton.cdiv(walked, max(held // each_row, 1)))
+    unrolled = _unrolled(job, triton.cdiv(tall, down * splits), at_once * down * across // (32 * warps), vector)
 
-    even = width // form.interleaved % columns == 0
+    even = width // job.form.interleaved % columns == 0
+    count = job.pairs * rows * witnesses
+    shape = {"count": count, "WITNESSES": witnesses, "ROWS": rows, "COLUMNS": columns, "SPLITS": splits}
     tile = {"BANDS": at_once, "CELLS": cells, "BH": down, "BW": across, "VECTOR": vector, "UNROLLED": unrolled}
     fits = {
-        "WHOLE_ROWS": height % (rows * splits * unrolled * down * form.probe_step) == 0,
+        "GROUP": math.gcd(width // columns, across) if even else 1,
+        "WHOLE_ROWS": height % (rows * splits * unrolled * down * job.form.probe_step) == 0,
         "WHOLE_COLUMNS": all(span % across == 0 for span in spans),
         "WHOLE_CELLS": even and width // columns * cells == across,
     }
-    count = job.pairs * rows * job.sizes.table.witnesses
-    shape = {"count": count, "WITNESSES": job.sizes.table.witnesses, "ROWS": rows, "COLUMNS": columns, "SPLITS": splits}
     programs = triton.cdiv(count, at_once) * len(spans) * splits
     return Plan(bands, programs, splits, {**job.arguments, **shape, **tile, **fits, "num_warps": warps})

@@ -19,6 +19,12 @@ def program_index(FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def below(index: tl.tensor, size: int) -> tl.tensor:
+    """Whether 0 ≤ `index` < `size`, in one comparison."""
+    return index.to(tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@triton.jit
 def columns_before(x: tl.tensor, end: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     """Consecutive columns `x`, with those from `end` on moved back before it. VECTOR divides `end` and the first."""
     if VECTOR == 1:
@@ -141,7 +147,7 @@ def find_taps(data: Data, sizes: Sizes, FORM: tl.constexpr, q: tl.tensor, y: tl.
         return y, x
     elif FORM.witness == "shifted":
         i, j = y + tl.load(data.warps + 6 * q + 5).to(tl.int32), x + tl.load(data.warps + 6 * q + 2).to(tl.int32)
-        return i, j, (i >= 0) & (i < sizes.source.height) & ((j >= 0) & (j < sizes.source.width))
+        return i, j, below(i, sizes.source.height) & below(j, sizes.source.width)
     else:
         warp, row, column = data.warps + 6 * q, y.to(real), x.to(real)
         u = tl.load(warp) * column + (tl.load(warp + 1) * row + tl.load(warp + 2))
@@ -153,11 +159,13 @@ def find_taps(data: Data, sizes: Sizes, FORM: tl.constexpr, q: tl.tensor, y: tl.
 
 @triton.jit
 def witness_at(
-    data: Data, sizes: Sizes, FORM: tl.constexpr, b: tl.tensor, q: tl.tensor, c: int, taps: tl.tuple
+    data: Data, sizes: Sizes, FORM: tl.constexpr, b: tl.tensor, q: tl.tensor, c: int, taps: tl.tuple, RIGHT: tl.constexpr = 0
 ) -> tl.tensor:
+    """RIGHT moves the taps by some columns, as a constant in the load that needs no address of its own."""
     real: tl.constexpr = data.support.dtype.element_ty
     at = plane(data.images, sizes.images, FORM.images_align, b, q if FORM.witness == "stored" else 0, c)
     at += within(sizes.images, FORM.images_align, FORM, taps[0], taps[1])
+    at += tl.cast(sizes.images.column, tl.int64) * RIGHT
     if FORM.witness == "stored":
         value = tl.load(at).to(real)
     elif FORM.witness == "shifted":

@@ -4,6 +4,7 @@ It reads the images once, however the roles lie. Each factor is cut into three b
 float32's digits.
 """
 
+import math
 from dataclasses import dataclass
 
 import triton
@@ -15,8 +16,8 @@ from cwtorch_kernels.costs.cuda.job import Data, Job, Plan, Sizes, power, target
 SHARE = 1 << 10
 """Pixels that one program takes, unless that makes more than MOST_SPLITS."""
 MOST_SPLITS = 128
-BM = 64
-"""The most roles that one program takes."""
+PIXELS, MOST_ROLES = 32, 64
+"""Of one product."""
 INFINITE, NOT_A_NUMBER = tl.constexpr(2.0**40), tl.constexpr(2.0**80)
 """Marks of a pixel's error. One for a value out of range is 1, and no sum of one kind reaches the next."""
 
@@ -26,8 +27,11 @@ class Cores:
     """How the GPU multiplies."""
 
     pieces: bool
+    """Whether factors are cut. With no bfloat16 tensor cores, they are multiplied in float32."""
     bfloat16: bool
     """Triton's interpreter cannot multiply bfloat16, so there the pieces stay float32."""
+    stages: int
+    """Tiles in flight."""
 
 
 @triton.jit
@@ -41,16 +45,17 @@ def _cut(values: tl.tensor, CORES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _product(errors: tl.tensor, weights: tl.tensor, SOFT: tl.constexpr, CORES: tl.constexpr) -> tl.tensor:
-    """Tensor cores round towards zero, so they add only within a tile, and the smallest terms first."""
+def _product(weights: tl.tensor, errors: tl.tensor, SOFT: tl.constexpr, CORES: tl.constexpr) -> tl.tensor:
+    """(BM,BP) times (BP,BR). Tensor cores round towards 0, so they add only one tile, and its smallest terms first."""
     if CORES.pieces:
-        ours, theirs = _cut(errors, CORES), _cut(weights, CORES) if SOFT else (weights,)
-        product = tl.zeros((errors.shape[0], weights.shape[1]), tl.float32)
+        right = _cut(errors, CORES)
+        left = _cut(weights, CORES) if SOFT else (weights.to(right[0].dtype),)
+        product = tl.zeros((weights.shape[0], errors.shape[1]), tl.float32)
         for order in tl.static_range(2, -1, -1):
             for piece in tl.static_range(order + 1 if SOFT else 1):
-                product = tl.dot(ours[order - piece], theirs[piece].to(ours[0].dtype), product, input_precision="ieee")
+                product = tl.dot(left[piece], right[order - piece], product, input_precision="ieee")
     else:
-        product = tl.dot(errors, weights.to(tl.float32), input_precision="ieee")
+        product = tl.dot(weights.to(tl.float32), errors, input_precision="ieee")
     return product
 
 
@@ -60,39 +65,36 @@ def _pool(
     sizes: Sizes,
     FORM: tl.constexpr,
     CORES: tl.constexpr,
-    place: tl.tuple,
-    owner: tl.tensor,
-    run: tl.tuple,
+    share: tl.tuple,
     FLAT: tl.constexpr,
     BP: tl.constexpr,
     VECTOR: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> tl.tuple:
-    """The sums (BR,BM) over a run of pixels, and whether any value may be out of range.
+    """The sums (BM,BR) over a run of pixels, and whether any value may be out of range.
 
     Zero times NaN is NaN, so a pixel that is not finite spoils every role of its row. If CAREFUL, such pixels are left
-    out, and the second result is the sum of the marks (BR,BM) in each role.
+    out, and the second result is the sum of the marks (BM,BR) in each role.
     """
-    (b, q, role), (first, end) = place, run
-    nothing = tl.zeros((q.shape[0], BP), tl.float32)
-    sums, extremes = tl.zeros((q.shape[0], role.shape[1]), tl.float32), pixels.no_extremes(nothing)
-    marks = tl.zeros_like(sums)
-    for start in range(first, end, BP):
+    b, q, owner, role, first, end = share
+    nothing, sums = tl.zeros((BP, q.shape[1]), tl.float32), tl.zeros((role.shape[0], q.shape[1]), tl.float32)
+    extremes, marks = pixels.no_extremes(nothing), sums
+    for start in tl.range(first, end, BP, num_stages=1 if CAREFUL else CORES.stages):
         pixel = start + tl.arange(0, BP)
         y, x = pixels.locate(sizes, pixels.columns_before(pixel, end, VECTOR), FLAT)
-        live = pixels.audited(data, sizes, FORM, b, q, y[None, :], x[None, :], pixel[None, :] < end)
-        errors, extremes = pixels.compare(
-            data, sizes, FORM, b, q, y[None, :], x[None, :], nothing, pixels.no_extremes(nothing) if CAREFUL else extremes
-        )
+        member = pixels.member_at(data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[None, :], x[None, :])
+        inside, y, x = pixels.in_role(member, role, FORM), y[:, None], x[:, None]
+        if CAREFUL:
+            extremes = pixels.no_extremes(nothing)
+        errors, extremes = pixels.compare(data, sizes, FORM, b, q, y, x, nothing, extremes)
+        live = pixels.audited(data, sizes, FORM, b, q, y, x, pixel[:, None] < end)
         errors = tl.where(live, errors, 0)
-        member = pixels.member_at(data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[:, None], x[:, None])
-        inside = pixels.in_role(member, role, FORM)
         if CAREFUL:
             mark = tl.where(live & pixels.out_of_range(extremes, FORM), 1.0, 0.0)
             mark = tl.where(errors < float("inf"), mark, tl.where(errors == errors, INFINITE, NOT_A_NUMBER))
-            marks += _product(mark, inside, False, CORES)
+            marks += _product(inside, mark, False, CORES)
             errors = tl.where(errors < float("inf"), errors, 0)
-        sums += _product(errors, member if FORM.roles == "weights" else inside, FORM.roles == "weights", CORES)
+        sums += _product(member if FORM.roles == "weights" else inside, errors, FORM.roles == "weights", CORES)
     return sums, marks if CAREFUL else tl.max(pixels.suspect(extremes, FORM).to(tl.int32))
 
 
@@ -102,7 +104,7 @@ def products(
     out: tl.tensor,
     row_steps: tl.tensor,
     rows: int,
-    share: int,
+    tiles: int,
     sizes: Sizes,
     FORM: tl.constexpr,
     CORES: tl.constexpr,
@@ -113,14 +115,14 @@ def products(
     BM: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """One program takes `share` tiles of BP pixels, for BM roles and BR rows of the table. It reads every image row.
+    """One program takes `tiles` tiles of BP pixels, for BM roles and BR rows of the table. It reads every image row.
 
     A row is a pair and a witness, and each `rows` of them in turn have the same roles.
     """
     program, groups, blocks = pixels.program_index(FORM), tl.cdiv(sizes.table.roles, BM), tl.cdiv(rows, BR)
     group, split = program % groups, (program // groups % SPLITS).to(tl.int32)
     block, owner = program // groups // SPLITS % blocks, program // groups // SPLITS // blocks
-    index, column = block * BR + tl.arange(0, BR)[:, None], group * BM + tl.arange(0, BM)[None, :]
+    index, column = block * BR + tl.arange(0, BR)[None, :], group * BM + tl.arange(0, BM)[:, None]
     row, role = owner * rows + tl.minimum(index, rows - 1), tl.minimum(column, sizes.table.roles - 1)
     place = row // sizes.table.witnesses, row % sizes.table.witnesses, role
     steps = table.step_of(row_steps, row * sizes.table.roles + role, (index < rows) & (column == role), FORM)
@@ -128,20 +130,20 @@ def products(
         return
 
     area = tl.cast(sizes.picture.height * sizes.picture.width, tl.int32)
-    run = split * share * BP, tl.minimum((split + 1) * share * BP, area) // VECTOR * VECTOR
-    sums, doubts = _pool(data, sizes, FORM, CORES, place, owner, run, FLAT, BP, VECTOR, False)
-    marked = tl.zeros((BR, BM), tl.int1)
+    first, end = split * tiles * BP, tl.minimum((split + 1) * tiles * BP, area) // VECTOR * VECTOR
+    share = place[0], place[1], owner, role, first, end
+    sums, doubts = _pool(data, sizes, FORM, CORES, share, FLAT, BP, VECTOR, False)
+    marked = tl.zeros((BM, BR), tl.int1)
     if doubts + tl.max(tl.where(sums < float("inf"), 0, 1)) > 0:  # a sound cell gets the same bits again
-        sums, marks = _pool(data, sizes, FORM, CORES, place, owner, run, FLAT, BP, VECTOR, True)
+        sums, marks = _pool(data, sizes, FORM, CORES, share, FLAT, BP, VECTOR, True)
         sums = tl.where(marks < INFINITE / 2, sums, tl.where(marks < NOT_A_NUMBER / 2, float("inf"), float("nan")))
         marked = marks > 0
     table.write(data, out, sizes, FORM, place, sums, marked, steps, split, SPLITS)
 
 
-def _cores() -> Cores:
+def _has_pieces() -> bool:
     gpu = target()
-    bfloat16 = gpu is not None and gpu.backend == "cuda" and gpu.arch >= 80
-    return Cores(pieces=bfloat16 or gpu is None, bfloat16=bfloat16)
+    return gpu is None or (gpu.backend == "cuda" and gpu.arch >= 80)
 
 
 def serves(job: Job) -> bool:
@@ -149,20 +151,22 @@ def serves(job: Job) -> bool:
     if job.form.roles == "grid" or job.form.loss == "max" or job.sum_bytes != 4:
         return False
     count, roles = job.sizes.table[:2]
-    return job.form.roles == "weights" or (count >= 3 and roles <= 2 * BM and _cores().pieces)
+    return job.form.roles == "weights" or (count >= 3 and roles <= 2 * MOST_ROLES and _has_pieces())
 
 
 def plan(job: Job) -> Plan:
-    (height, width), (count, roles), flat, cores = job.sizes.picture, job.sizes.table[:2], job.flattened(), _cores()
-    vector = min(job.vector(height * width), 8) if flat else 1
-    across = 64 if vector > 1 else 32
-    share = triton.cdiv(max(SHARE, triton.cdiv(height * width, MOST_SPLITS)), across)
-    splits = triton.cdiv(height * width, share * across)
-    # Below 64 rows, every NVIDIA GPU uses one instruction, whose result for a row is the same in any tile.
-    rows, most = job.pairs * count if job.shared_roles else count, 32 if job.form.witness == "stored" else 16
-    down = (most if job.shared_roles else power(count, 4, most)) if cores.pieces else 16
-    group = power(roles, 16, BM)
-    tile = {"SPLITS": splits, "BR": down, "BP": across, "BM": group, "VECTOR": vector}
-    options = {"rows": rows, "share": share, "CORES": cores, "FLAT": bool(flat), "num_warps": 4, "num_stages": 1}
-    programs = job.pairs * count // rows * triton.cdiv(rows, down) * splits * triton.cdiv(roles, group)
+    (count, roles), area, flat = job.sizes.table[:2], math.prod(job.sizes.picture), job.flattened()
+    vector, pieces = min(job.vector(area), 4) if flat else 1, _has_pieces()
+    prefetched = pieces and vector == 4 and job.form.channels <= 4
+    cores = Cores(pieces=pieces, bfloat16=pieces and target() is not None, stages=3 if prefetched else 1)
+    tiles = triton.cdiv(max(SHARE, triton.cdiv(area, MOST_SPLITS)), PIXELS)
+    splits, group = triton.cdiv(area, tiles * PIXELS), power(roles, 16, MOST_ROLES)
+
+    # The roles alone choose the instruction, which gives a row of the table the same sums whatever is beside it.
+    rows, most = job.pairs * count if job.shared_roles else count, 32 if vector == 4 else 16
+    at_once = (most if job.shared_roles else power(count, 8, most)) if pieces else 16
+    warps = 4 if group == MOST_ROLES or not pieces else 4 * at_once // most
+    tile = {"SPLITS": splits, "BM": group, "BP": PIXELS, "BR": at_once, "VECTOR": vector}
+    options = {"rows": rows, "tiles": tiles, "CORES": cores, "FLAT": bool(flat), "num_warps": warps}
+    programs = job.pairs * count // rows * triton.cdiv(rows, at_once) * splits * triton.cdiv(roles, group)
     return Plan(products, programs, splits, {**(flat or job).arguments, **tile, **options})

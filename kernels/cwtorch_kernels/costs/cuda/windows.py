@@ -22,39 +22,27 @@ SHARE = 1 << 15
 
 @dataclass(frozen=True)
 class Window:
-    """Witness q shows the source `down[q]` rows and `right[q]` columns on from the edit's pixel."""
+    """The rectangle of source pixels that the shifts show for one pixel of the edit."""
 
-    down: tuple[int, ...]
-    right: tuple[int, ...]
+    top: int
+    left: int
+    """Its corner, from the edit's pixel."""
+    height: int
+    width: int
+    count: int
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    """The place in it of each of the `count` shifts."""
+    unrolled: int
     packed: bool
     ptx: bool
     aligned: tuple[bool, ...]
     """Whether the edit, the source and `keep` can be read as words."""
 
-    @property
-    def count(self) -> int:
-        return len(self.down)
 
-    @property
-    def top(self) -> int:
-        return min(self.down)
-
-    @property
-    def left(self) -> int:
-        return min(self.right)
-
-    @property
-    def height(self) -> int:
-        return max(self.down) - self.top + 1
-
-    @property
-    def width(self) -> int:
-        return max(self.right) - self.left + 1
-
-    @property
-    def unrolled(self) -> int:
-        """A whole turn of the window moves no register, but is too much code for a large one."""
-        return self.height if self.height <= 5 else 1
+@triton.jit
+def _repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    return (value,) * COUNT
 
 
 @triton.jit
@@ -62,35 +50,36 @@ def _walk(
     data: Data, sizes: Sizes, FORM: tl.constexpr, WINDOW: tl.constexpr, piece: tl.tuple, tallest: tl.tensor
 ) -> tuple[tl.tuple, tl.tensor]:
     """Each shift's error in each lane, and whether the lane saw a value that may be out of range."""
+    SHIFTS: tl.constexpr = WINDOW.count
+    TAPS: tl.constexpr = WINDOW.width
     b, role, top, bottom, right, x = piece
-    height, width = sizes.picture.height, sizes.picture.width
-    nothing = tl.zeros(x.shape, data.support.dtype.element_ty)
-    totals, extremes, column = (nothing,) * WINDOW.count, pixels.no_extremes(nothing), tl.minimum(x, width - 1)
+    nothing, own = tl.zeros(x.shape, data.support.dtype.element_ty), tl.minimum(x, sizes.picture.width - 1)
+    totals, extremes = _repeated(nothing, SHIFTS), pixels.no_extremes(nothing)
     for c in range(FORM.channels):
-        edits, flags = (nothing,) * WINDOW.height, (tl.zeros(x.shape, tl.int1),) * WINDOW.height
+        edits, flags = _repeated(nothing, WINDOW.height), _repeated(nothing != 0, WINDOW.height)
         for down in tl.range(0, tallest + WINDOW.height - 1, loop_unroll_factor=WINDOW.unrolled):
-            y, i = tl.minimum(top + down, height - 1), top + down + WINDOW.top
-            live = pixels.kept(data, sizes, FORM, b, y, column, (top + down < bottom) & (x < right))
+            y, i = tl.minimum(top + down, sizes.picture.height - 1), top + down + WINDOW.top
+            live = pixels.kept(data, sizes, FORM, b, y, own, (top + down < bottom) & (x < right))
             if FORM.roles != "grid":
-                live &= pixels.in_role(pixels.member_at(data, sizes, FORM, b, role, y, column), role, FORM)
-            edits = (pixels.edit_at(data, sizes, FORM, b, c, y, column),) + edits[: WINDOW.height - 1]
+                live &= pixels.in_role(pixels.member_at(data, sizes, FORM, b, role, y, own), role, FORM)
+            edits = (pixels.edit_at(data, sizes, FORM, b, c, y, own),) + edits[: WINDOW.height - 1]
             flags = (live,) + flags[: WINDOW.height - 1]
-            in_source, seen = (i >= 0) & (i < height), ()
-            for across in tl.static_range(WINDOW.left, WINDOW.left + WINDOW.width):
-                taps = i, x + across, in_source & ((x + across >= 0) & (x + across < width))
-                seen += (pixels.witness_at(data, sizes, FORM, b, 0, c, taps),)
+            in_source = pixels.below(i, sizes.source.height)
+            seen: tl.tuple = ()
+            for tap in tl.static_range(TAPS):
+                taps = i, x, in_source & pixels.below(x + WINDOW.left + tap, sizes.source.width)
+                seen += (pixels.witness_at(data, sizes, FORM, b, 0, c, taps, WINDOW.left + tap),)
             # Between them, the lanes' outermost taps cover all the others.
-            extremes = pixels.widen(pixels.widen(extremes, seen[0], FORM), seen[WINDOW.width - 1], FORM)
+            extremes = pixels.widen(pixels.widen(extremes, seen[0], FORM), seen[TAPS - 1], FORM)
             extremes = pixels.widen(extremes, edits[0], FORM)
-            for q in tl.static_range(WINDOW.count):
-                gap = edits[WINDOW.down[q] - WINDOW.top] - seen[WINDOW.right[q] - WINDOW.left]
-                counts = flags[WINDOW.down[q] - WINDOW.top]
-                if data.known is not None:
-                    counts &= in_source
-                totals = totals[1:] + (tl.where(counts, pixels.add_gap(totals[0], gap, FORM), totals[0]),)
+            for q in tl.static_range(SHIFTS):
+                counts = flags[WINDOW.rows[q]] if data.known is None else flags[WINDOW.rows[q]] & in_source
+                added = pixels.add_gap(totals[0], edits[WINDOW.rows[q]] - seen[WINDOW.columns[q]], FORM)
+                totals = totals[1:] + (tl.where(counts, added, totals[0]),)  # a full turn puts each back in its place
     if data.known is not None:
-        for q in tl.static_range(WINDOW.count):
-            totals = totals[1:] + (tl.where((x + WINDOW.right[q] >= 0) & (x + WINDOW.right[q] < width), totals[0], 0),)
+        for q in tl.static_range(SHIFTS):
+            counts = pixels.below(x + WINDOW.left + WINDOW.columns[q], sizes.source.width)
+            totals = totals[1:] + (tl.where(counts, totals[0], 0),)
     return totals, pixels.suspect(extremes, FORM)
 
 
@@ -105,34 +94,35 @@ def _walk_words(
     tallest: tl.tensor,
 ) -> tl.tuple:
     """As `_walk`, for four columns from each `x`, in exact integers."""
+    SHIFTS: tl.constexpr = WINDOW.count
+    TAPS: tl.constexpr = WINDOW.width
     b, _, top, bottom, right, x = piece
-    height, width = sizes.picture.height, sizes.picture.width
-    nothing = tl.zeros(x.shape, tl.uint32)
-    totals, own, known = (nothing,) * WINDOW.count, words.between(x, left, right), ()
-    for across in tl.static_range(WINDOW.left, WINDOW.left + WINDOW.width):
-        known += (words.between(x + across, 0, width),)
+    nothing, own, width = tl.zeros(x.shape, tl.uint32), words.between(x, left, right), sizes.picture.width
+    totals = _repeated(nothing, SHIFTS)
+    known: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        known += (words.between(x + WINDOW.left + tap, 0, width),)
     for c in range(FORM.channels):
         edit = pixels.plane(data.edited, sizes.edited, FORM.edited_align, b, 0, c)
         source = pixels.plane(data.images, sizes.images, FORM.images_align, b, 0, c)
-        edits, masks = (nothing,) * WINDOW.height, (nothing,) * WINDOW.height
+        edits, masks = _repeated(nothing, WINDOW.height), _repeated(nothing, WINDOW.height)
         for down in tl.range(0, tallest + WINDOW.height - 1, loop_unroll_factor=WINDOW.unrolled):
             y, i = top + down, top + down + WINDOW.top
-            live, in_source = y < bottom, (i >= 0) & (i < height)
+            live, in_source = y < bottom, pixels.below(i, sizes.source.height)
             mask = tl.where(live, own, 0)
             if data.keep is not None:
-                keep = pixels.plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0) + y * sizes.keep.row
-                mask &= words.load(keep, sizes.keep, x, width, live, WINDOW.aligned[2]) * 255
-            ours = words.load(edit + y * sizes.edited.row, sizes.edited, x, width, live, WINDOW.aligned[0])
+                keep = pixels.plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0)
+                mask &= words.load(keep, sizes.keep, y, x, width, live, WINDOW.aligned[2]) * 255
+            ours = words.load(edit, sizes.edited, y, x, width, live, WINDOW.aligned[0])
             edits, masks = (ours,) + edits[: WINDOW.height - 1], (mask,) + masks[: WINDOW.height - 1]
-            row = source + i * sizes.images.row
-            before = words.load(row, sizes.images, x - 4, width, in_source, WINDOW.aligned[1])
-            here = words.load(row, sizes.images, x, width, in_source, WINDOW.aligned[1])
-            after = words.load(row, sizes.images, x + 4, width, in_source, WINDOW.aligned[1])
-            for q in tl.static_range(WINDOW.count):
-                counts = masks[WINDOW.down[q] - WINDOW.top]
+            before = words.load(source, sizes.images, i, x - 4, width, in_source, WINDOW.aligned[1], 4 + WINDOW.left)
+            here = words.load(source, sizes.images, i, x, width, in_source, WINDOW.aligned[1])
+            after = words.load(source, sizes.images, i, x + 4, width, in_source, WINDOW.aligned[1], 0, WINDOW.left + TAPS - 1)
+            for q in tl.static_range(SHIFTS):
+                counts = masks[WINDOW.rows[q]]
                 if data.known is not None:
-                    counts = tl.where(in_source, counts, 0) & known[WINDOW.right[q] - WINDOW.left]
-                ours, theirs = edits[WINDOW.down[q] - WINDOW.top], words.moved(before, here, after, WINDOW.right[q])
+                    counts = tl.where(in_source, counts, 0) & known[WINDOW.columns[q]]
+                ours, theirs = edits[WINDOW.rows[q]], words.moved(before, here, after, WINDOW.left + WINDOW.columns[q])
                 totals = totals[1:] + (words.add_gaps(totals[0], ours, theirs, counts, FORM, WINDOW.ptx),)
     return totals
 
@@ -158,6 +148,7 @@ def windows(
     A role's box is cut into pieces of BH rows and BW lanes, of which PIECES are walked side by side.
     """
     real: tl.constexpr = data.support.dtype.element_ty
+    SHIFTS: tl.constexpr = WINDOW.count
     lane: tl.constexpr = 4 if WINDOW.packed else 1
     program = pixels.program_index(FORM)
     index, split = program // SPLITS * ROLES + tl.arange(0, ROLES)[:, None, None], (program % SPLITS).to(tl.int32)
@@ -184,7 +175,7 @@ def windows(
             totals, suspect = _walk(data, sizes, FORM, WINDOW, piece, tallest)
             doubts |= suspect
         found = tl.zeros_like(sums)
-        for shift in tl.static_range(WINDOW.count):
+        for shift in tl.static_range(SHIFTS):
             found = tl.where(witness == shift, table.fold(totals[shift].to(real), 2, FORM), found)
         sums = table.join(sums, found, FORM)
 
@@ -207,13 +198,27 @@ def _window(job: Job, data: Data) -> Window:
     form, sizes, gpu = job.form, job.sizes, target()
     as_they_are = (form.gain, form.bias, form.low) == (1, 0, 0) and not form.checks
     packed = data.edited.dtype == data.images.dtype == torch.uint8 and as_they_are
-    packed &= form.roles == "grid" and form.loss != "max" and form.channels <= 64  # or a lane's sum could overflow
+    packed &= form.roles == "grid" and form.loss != "max" and not form.wide
+    packed &= form.channels <= 64  # or a lane's sum could overflow
     aligned = tuple(
         packed and tensor is not None and strides.column == 1 and not any(each % 4 for each in (*strides[:4], tensor.data_ptr(), sizes.picture.width))
         for tensor, strides in zip((data.edited, data.images, data.keep), sizes, strict=False)
     )
-    ptx = gpu is not None and gpu.backend == "cuda"
-    return Window(job.shifts[::2], job.shifts[1::2], packed=packed, ptx=ptx, aligned=aligned)
+    down, right = job.shifts[::2], job.shifts[1::2]
+    height = max(down) - min(down) + 1
+    return Window(
+        top=min(down),
+        left=min(right),
+        height=height,
+        width=max(right) - min(right) + 1,
+        count=len(down),
+        rows=tuple(each - min(down) for each in down),
+        columns=tuple(each - min(right) for each in right),
+        unrolled=height if height <= 5 else 1,  # a whole turn moves no register, but a large one is too much code
+        packed=packed,
+        ptx=gpu is not None and gpu.backend == "cuda",
+        aligned=aligned,
+    )
 
 
 def plan(job: Job, data: Data) -> Plan:

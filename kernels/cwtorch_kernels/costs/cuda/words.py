@@ -6,25 +6,35 @@ import triton
 import triton.language as tl
 
 from cwtorch_kernels.costs.cuda.job import Strides
+from cwtorch_kernels.costs.cuda.pixels import below
 
-DIFFERENCES = tl.constexpr("vabsdiff4.u32.u32.u32 $0, $1, $2, 0;")
+DIFFERENCES = tl.constexpr("vabsdiff4.u32.u32.u32 $0, $1, $2, $1;")
 PRODUCTS = tl.constexpr("dp4a.u32.u32 $0, $1, $2, $3;")
 
 
 @triton.jit
 def load(
-    row: tl.tensor, strides: Strides, x: tl.tensor, width: int, live: tl.tensor, ALIGNED: tl.constexpr
+    plane: tl.tensor,
+    strides: Strides,
+    y: tl.tensor,
+    x: tl.tensor,
+    width: int,
+    live: tl.tensor,
+    ALIGNED: tl.constexpr,
+    FIRST: tl.constexpr = 0,
+    END: tl.constexpr = 4,
 ) -> tl.tensor:
-    """The four pixels from column `x` of a row, with 0 outside it. If ALIGNED, they are a word of memory."""
+    """The four pixels from column `x`, with 0 outside the row. Only those from FIRST up to END need be right."""
     if ALIGNED:
-        return tl.load(row.to(tl.pointer_type(tl.uint32)) + (x >> 2), live & ((x >= 0) & (x < width)), other=0)
+        at = plane.to(tl.pointer_type(tl.uint32)) + (y * (strides.row // 4) + (x >> 2))
+        word = tl.load(at, live & below(x, width), other=0)
     else:
+        at = plane.to(tl.pointer_type(tl.uint8)) + (y * strides.row + x * strides.column)
         word = tl.zeros(x.shape, tl.uint32)
-        at = row.to(tl.pointer_type(tl.uint8)) + x * strides.column
         for byte in tl.static_range(4):
-            inside = live & ((x + byte >= 0) & (x + byte < width))
-            word += tl.load(at + byte * strides.column, inside, other=0).to(tl.uint32) << 8 * byte
-        return word
+            if byte >= FIRST and byte < END:
+                word += tl.load(at + byte * strides.column, live & below(x + byte, width), other=0).to(tl.uint32) << 8 * byte
+    return word
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from cwtorch.audit import Auditor, calibration
 from cwtorch.errors import InputError
 from cwtorch.scoring import stream
 from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row
 from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, first_few, skipped_note
 
@@ -59,16 +60,17 @@ def set_threshold(
     feed.auditor = raw = copy.copy(auditor)
     raw.threshold, raw.action_thresholds = 0.0, None
     if feed.files is not None:
-        if skipped := getattr(feed.files, "skipped", ()):
-            say(skipped_note(list(map(str, skipped))))
+        if feed.files.skipped:
+            say(skipped_note(feed.files.skipped))
         if feed.files.mask_marks is not None and (masks := _mask_check(feed, chosen)).looks_inverted:
             say(str(masks))
     grades: list[float] = []
     units: list[Any] = []
     requests: list[str] = []
     left_out: list[str] = []
-    with stream.progress_bar(progress, "Calibrating", len(feed)) as bar:
+    with interruptible() as check_interrupt, stream.progress_bar(progress, "Calibrating", len(feed)) as bar:
         for rows in stream.rows(feed, np.arange(len(feed)), chosen, workers, diagnostics=False):
+            check_interrupt()
             for row in rows:
                 if row.get("reason") == NOTHING_TO_AUDIT:
                     left_out.append(row["id"])

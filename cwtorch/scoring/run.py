@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from cwtorch.scoring import stream
 from cwtorch.scoring.batches import stacked
 from cwtorch.scoring.beginning import ELSEWHERE, begin, same_run
 from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import Folder, Row, writing
 from cwtorch.scoring.summary import Summary, first_few, summarize
@@ -96,8 +97,7 @@ def score_in_team(
         title = "Auditing" if team.size == 1 else f"Auditing ({len(shares)} of {team.size} shares)"
         done = folder.pairs_in(finished) if team.size == 1 else 0
         with stream.progress_bar(show, title, done + folder.pairs_in(mine), done) as bar:
-            for count in _audit(folder, feed, mine, chosen, workers):
-                bar.advance(count)
+            _audit(folder, feed, mine, device=chosen, workers=workers, advance=bar.advance)
         written.extend(mine)
         if (
             0 in shares
@@ -114,20 +114,30 @@ def score_in_team(
     return summarize(out)
 
 
-def _audit(folder: Folder, feed: Feed, parts: list[int], device: torch.device, workers: int | None) -> Iterator[int]:
-    """Write each of `parts` once all its rows are in, and yield the number of pairs in each batch."""
+def _audit(
+    folder: Folder,
+    feed: Feed,
+    parts: list[int],
+    *,
+    device: torch.device,
+    workers: int | None,
+    advance: Callable[[int], None],
+) -> None:
+    """Write each of `parts` once all its rows are in. `advance` is told the number of pairs in each batch."""
     positions = np.concatenate([np.arange(0), *(np.array(folder.positions(part)) for part in parts)])
     waiting: dict[int, list[Row]] = defaultdict(list)
     ids: set[str] = set()
-    for rows in stream.rows(feed, positions, device, workers):
-        if feed.files is None:
-            _claim(ids, (row["id"] for row in rows if "error" not in row))
-        for row in rows:
-            part = row["position"] // folder.run.part_size
-            waiting[part].append(row)
-            if len(waiting[part]) == len(folder.positions(part)):
-                folder.write(part, waiting.pop(part))
-        yield len(rows)
+    with interruptible() as check_interrupt:
+        for rows in stream.rows(feed, positions, device, workers):
+            check_interrupt()
+            if feed.files is None:
+                _claim(ids, (row["id"] for row in rows if "error" not in row))
+            for row in rows:
+                part = row["position"] // folder.run.part_size
+                waiting[part].append(row)
+                if len(waiting[part]) == len(folder.positions(part)):
+                    folder.write(part, waiting.pop(part))
+            advance(len(rows))
 
 
 def _claim(ids: set[str], new: Iterable[str]) -> None:
@@ -163,7 +173,7 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         pairs=where,
         probe=_probe(feed, device) if auditor.atlas.renders else None,
         id=secrets.token_hex(8),
-        skipped=[_relative(os.fspath(file), out) for file in getattr(files, "skipped", ())],
+        skipped=[] if files is None else [_relative(file, out) for file in files.skipped],
     )
 
 
@@ -188,7 +198,7 @@ def _relative(path: str, out: Path) -> str:
 
 def _check_unchanged(folder: Folder, feed: Feed, parts: list[int], progress: bool) -> None:
     total = folder.pairs_in(parts)
-    with stream.progress_bar(progress and total > 0, "Checking finished pairs", total) as bar:
+    with interruptible(), stream.progress_bar(progress and total > 0, "Checking finished pairs", total) as bar:
         for part in parts:
             for row in folder.read(part, ["position", "id", "stamp"]).to_pylist():
                 if feed.stamp(row["position"]) != row["stamp"]:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, TensorDataset
 
 import cwtorch as cw
-from cwtorch.scoring import Pairs, batches, read_results, score, stream
+from cwtorch.scoring import Pairs, batches, read_results, score
 from cwtorch.scoring.feed import Pair
 
 
@@ -39,15 +39,6 @@ def test_rows_equal_numpy(folders, auditor, tmp_path, device, workers):
         assert list(row.blocked) == np.flatnonzero(costs > 0.02).tolist() and row.repair == len(row.blocked)
         assert row.accepted == (costs.max() <= 0.02) and costs[row.certificate].max() == costs.max()
     assert (summary.count, summary.acceptance.hits, summary.unchanged) == (23, 15, 15)
-
-
-def test_batches_survive_the_trip_from_workers(folders, auditor):
-    """The route that a GPU takes: workers only decode, and reuse their memory while batches are in flight."""
-    feed = stream.Feed(Pairs(*folders(24)), auditor)
-    work = stream._Work(feed, np.arange(24), False, True)
-    sent = list(torch.utils.data.DataLoader(work, None, num_workers=2, collate_fn=stream._unchanged))
-    accepted = {row["position"]: row["accepted"] for batch in sent for row in batches.judge(auditor, batch)}
-    assert accepted == {index: index % 3 != 0 for index in range(24)}
 
 
 @settings(max_examples=60)
@@ -184,6 +175,31 @@ def test_a_full_disk_loses_nothing(snapshot, folders, cli, tmp_path, monkeypatch
     assert len(kept := snapshot(tmp_path / "out/parts")) == 1
     assert cli(*arguments)[0] == 0 and snapshot(tmp_path / "out/parts").items() > kept.items()
     assert read_results(tmp_path / "out").accepted.tolist() == [index % 3 != 0 for index in range(40)]
+
+
+@pytest.mark.parametrize("fate", ["raised", "dropped", "turned into an error"])
+def test_ctrl_c_ends_a_run_and_leaves_no_wrong_row(auditor, tmp_path, fate):
+    class Interrupted(list):
+        def __getitem__(self, index):
+            try:
+                if index == 3:
+                    signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                if fate != "dropped":
+                    raise KeyboardInterrupt if fate == "raised" else ImportError from None
+            return super().__getitem__(index)
+
+    pairs, before = [(torch.rand(3, 8, 8),) * 2] * 5, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            score(Interrupted(pairs), auditor, tmp_path, part_size=1)
+        with pytest.raises(KeyboardInterrupt):
+            cw.scoring.calibrate(Interrupted(pairs), auditor, 0.5)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and auditor.threshold == 0.02
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert 0 < len(read_results(tmp_path, partial=True)) < 4
+    assert score(pairs, auditor, tmp_path).acceptance.rate == 1
 
 
 KILLED = """

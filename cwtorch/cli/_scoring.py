@@ -33,7 +33,7 @@ Masks = Annotated[Path | None, _reading("A folder of masks of the edited areas, 
 Labels = Annotated[Path | None, _reading("A folder of label maps, whose segments replace the grid.")]
 Columns = Annotated[list[str] | None, _reading("A manifest's own name for a field; may be repeated.", "FIELD=NAME")]
 MaskMarks = Annotated[str | None, _reading("The colour of the edited area in masks.", "white|black|alpha")]
-Resize = Annotated[bool, _reading("Resize a pair's other files to the size of its edit.")]
+Resize = Annotated[bool, _reading("Stretch or crop a pair's other files to the size of its edit.")]
 ValueRange = Annotated[tuple[float, float] | None, _reading("Black and white in 16-bit files.", "LOW HIGH")]
 AtlasSpec = Annotated[str | None, _design(f"The witnesses: {ATLASES}.", "identity")]
 Grid = Annotated[str | None, _design("The protected regions, as ROWSxCOLUMNS.", "4x4")]

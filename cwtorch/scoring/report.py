@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import math
 import os
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from cwtorch.scoring.beginning import is_report
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.intervals import percent
 from cwtorch.scoring.pairs import Pairs
-from cwtorch.scoring.plan import FORMAT
+from cwtorch.scoring.plan import FORMAT, Run
 from cwtorch.scoring.results import Folder, Row, auditor_header, writing
 from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, advice, deciding_grade, summarize
 
@@ -92,15 +93,25 @@ def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
     return Feed(pairs, auditor, version="")
 
 
-def _explained(feed: Feed, row: Row, is_old: bool) -> Explanation:
+def _reads_as_the_run_did(feed: Feed, run: Run) -> bool:
+    """Whether equal stamps are enough to show that a pair is audited just as it was."""
+    if run.format < FORMAT or run.pairs is None or feed.files is None or feed.auditor.atlas.renders:
+        return False
+    return bool(json.loads(json.dumps(feed.files.options)) == run.pairs["options"])
+
+
+def _explained(feed: Feed, row: Row, run: Run) -> Explanation:
     pair = feed.read(row["position"])
     if not pair.arrays:
         raise InputError(pair.row["error"])
     source, edited, options = next(stacked([[pair]])).call(feed.auditor)
     why = feed.auditor.explain(source, edited, **options)
-    if pair.row["id"] != row["id"] or not math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6):
-        changed = "this pair has changed since it was audited"
-        raise InputError(f"{changed}, or this version of cwtorch grades it differently." if is_old else f"{changed}.")
+    # A GPU decodes JPEG to slightly other pixels, so untouched files may now get another grade.
+    is_untouched = pair.row["stamp"] == row["stamp"] and _reads_as_the_run_did(feed, run)
+    has_same_grade = math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6)
+    if pair.row["id"] != row["id"] or not (has_same_grade or is_untouched):
+        otherwise = ", or this version of cwtorch grades it differently" if run.format < FORMAT else ""
+        raise InputError(f"this pair has changed since it was audited{otherwise}.")
     return why
 
 
@@ -112,7 +123,7 @@ def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) ->
     try:
         if isinstance(feed := reopen(), str):
             raise InputError(feed)
-        why = _explained(feed, row, is_old=folder.run.format < FORMAT)
+        why = _explained(feed, row, folder.run)
     except InputError as error:
         return b"", f"No picture: {error}"
     why.figure().savefig(picture := io.BytesIO(), format="jpeg", pil_kwargs={"quality": 88})

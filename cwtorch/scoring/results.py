@@ -22,8 +22,7 @@ import safetensors
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
 from cwtorch.io.outputs import PathLike, atomic
-from cwtorch.io.run_files import AUDITOR_FILE as AUDITOR_FILE
-from cwtorch.io.run_files import PART_NAME, PARTS, PICTURES, RUN_FILE
+from cwtorch.io.run_files import AUDITOR_FILE, PART_NAME, PARTS, PICTURES, RUN_FILE
 from cwtorch.scoring.plan import Run
 
 Row = dict[str, Any]

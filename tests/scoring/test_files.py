@@ -83,6 +83,29 @@ def test_a_bad_argument_is_refused_before_a_restart_discards_anything(out, again
         assert again("--restart", *more)[0] == 2 and snapshot(out) == before
 
 
+def test_inputs_inside_the_result_folder_outlive_every_command(folders, cli, snapshot, tmp_path):
+    sources, edits = folders()
+    sources, edits = sources.rename(tmp_path / "pictures"), edits.rename(tmp_path / "parts")
+    before, options = snapshot(tmp_path), ("--out", tmp_path, "--threshold", 0.02, "--worst", 1)
+    for more in ((), (), ("--restart",)):
+        code, text, _ = cli("audit", sources, edits, *options, *more)
+        assert code == 0 and text.startswith("6 pairs: 0 with errors") and "Skipped" not in text
+    assert (
+        cli(
+            "audit",
+            sources,
+            edits,
+            *options[:2],
+            "--auditor",
+            tmp_path / "run-auditor.safetensors",
+            "--restart",
+            "--no-report",
+        )[0]
+        == 0
+    )
+    assert snapshot(tmp_path).items() >= before.items() and (tmp_path / "run-auditor.safetensors").exists()
+
+
 def test_no_output_lands_on_another_file(out, again, cli, snapshot, tmp_path):
     write_report(out, worst=0)
     noted = put(tmp_path / "noted.html", (out / "report.html").read_bytes().replace(b"</h1>", b"</h1>My notes"))

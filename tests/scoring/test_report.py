@@ -75,6 +75,16 @@ def test_pictures_outlive_the_images_and_never_show_other_ones(folders, cli, tmp
     assert page(2).count("<img") == 1 and "Certificate: row" in page(2)
 
 
+def test_untouched_files_are_drawn_though_another_decoder_graded_them(folders, auditor, tmp_path):
+    pairs = cw.scoring.Pairs(*folders(1))
+    score(pairs, auditor, tmp_path / "out")
+    (row,) = (folder := summary.Folder(tmp_path / "out")).read(0).to_pylist()
+    folder.write(0, [row | {"grade": row["grade"] + 0.002}])
+    read_otherwise = cw.scoring.Pairs(tmp_path / "sources", tmp_path / "edits", resize=True)
+    assert "has changed" in write_report(tmp_path / "out", read_otherwise).read_text("utf-8")
+    assert "<img" in write_report(tmp_path / "out").read_text("utf-8")
+
+
 LOOK = """<!doctype html><iframe src="report.html" width="{width}" height="900"></iframe><pre></pre><script>
 onload = () => {{
   const page = frames[0].document, all = query => [...page.querySelectorAll(query)];

@@ -1,15 +1,20 @@
 """Two folders of images to a result folder, against decoding alone and against a DataLoader with an eager audit.
 
-`python -m benchmarks.suites.scoring` measures the command's peak memory instead, on 10,000 and 100,000 pairs.
+The cases named "GPU-sized" set a GPU against the same host's CPUs, and need neither torchcodec nor a solver package.
+
+`python -m benchmarks.suites.scoring memory` measures the command's peak memory instead, on 10,000 and 100,000 pairs.
+`python -m benchmarks.suites.scoring host` times the Python of the GPU's route, with no GPU.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from importlib import resources
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -17,12 +22,13 @@ import torch
 from PIL import Image
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
-from torchcodec.decoders import decode_image
 
 import cwtorch as cw
 from benchmarks.harness import Contest
 from benchmarks.peers import select
 from cwtorch.demo import PHOTOGRAPHS
+from cwtorch.io import images, jpeg
+from cwtorch.scoring import stream
 
 SIDE, THRESHOLD, DISTINCT = 4, 0.03, 32
 
@@ -49,14 +55,19 @@ def write_pairs(root, count, sizes, mode, suffix, masks=False):
         if index % 4 == 3:
             edited[:, : width // 2] = source[:, : width // 2]
         mask[height // 3 : height // 2, width // 5 : width // 2] = 255
-        images = Image.fromarray(source).convert(mode), Image.fromarray(edited).convert(mode), Image.fromarray(mask)
-        for image, path in zip(images, paths, strict=False):
+        pictures = Image.fromarray(source).convert(mode), Image.fromarray(edited).convert(mode), Image.fromarray(mask)
+        for image, path in zip(pictures, paths, strict=False):
             image.save(path, quality=92, compress_level=3)
     return folders
 
 
 class Files(Dataset):
     def __init__(self, folders, mode):
+        try:
+            from torchcodec.decoders import decode_image
+        except ImportError:
+            from torchvision.io import decode_image
+        self.decode = decode_image
         self.paths = list(zip(*(sorted(folder.iterdir()) for folder in folders), strict=True))
         self.modes = ["GRAY" if mode == "L" else "RGB"] * 2 + ["GRAY"]
 
@@ -64,7 +75,7 @@ class Files(Dataset):
         return len(self.paths)
 
     def __getitem__(self, index):
-        return [decode_image(path, mode=mode) for path, mode in zip(self.paths[index], self.modes, strict=False)]
+        return [self.decode(path, mode=mode) for path, mode in zip(self.paths[index], self.modes, strict=False)]
 
 
 class Discarded(Files):
@@ -136,6 +147,39 @@ def contest(count, sizes, mode, suffix, device, masks=False, calibrate=False):
     return Contest(product, {peer: loader_and_eager}, check, floors)
 
 
+def gpu_contest(atlas, device):
+    """12,000 JPEG pairs of 512². Without a GPU, a twentieth of them take the GPU's route on the CPU."""
+    scratch = tempfile.TemporaryDirectory()
+    root, count = Path(scratch.name), 600 if device.type == "cpu" else 12_000
+    folders = write_pairs(root, count, [(512, 512)], "RGB", "jpg")
+    auditor, decoder = cw.Auditor(atlas(), cw.grid(SIDE), threshold=THRESHOLD), jpeg.decoder_for(device)
+
+    def scored(name, device, pipelined, scratch=scratch):
+        with mock.patch.object(stream, "is_pipelined", lambda _: pipelined):
+            cw.scoring.score(
+                cw.scoring.Pairs(*folders), auditor, root / name, device=device, restart=True, progress=False
+            )
+        return root / name / "parts"
+
+    def check(ours, theirs):
+        """The decoders' pixels may differ by 2 levels on average."""
+        ours, theirs = (pd.read_parquet(path) for path in (ours, theirs))
+        assert ours.valid.all() and ours.id.equals(theirs.id)
+        np.testing.assert_allclose(ours.grade, theirs.grade, atol=2 / 255)
+
+    files = [images.read_file(path) for folder in folders for path in sorted(folder.iterdir())[:128]]
+    files = [torch.frombuffer(data, dtype=torch.uint8) for data in files]
+
+    def decoding():
+        for start in range(0, 2 * count, len(files)):
+            decoder(files[: 2 * count - start], (3, 512, 512))
+
+    # Without torchcodec the CPU's run decodes with Pillow, and so is slower than users would find it.
+    peer = "the host's CPUs" if images.get_image_metadata else "the host's CPUs, decoding with Pillow"
+    floors = {} if decoder is None else {"decoding alone, from memory, one thread": decoding}
+    return Contest(partial(scored, "ours", device, True), {peer: partial(scored, "cpu", "cpu", False)}, check, floors)
+
+
 MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
 CASES = {
     "folders: 8,000 grey PNG 28²": partial(contest, 8000, [(28, 28)], "L", "png"),
@@ -145,6 +189,8 @@ CASES = {
     "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),
     "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
     "calibrate: 500 JPEG 401×299": partial(contest, 500, [(401, 299)], "RGB", "jpg", calibrate=True),
+    "GPU-sized: JPEG 512², 25 shifts": partial(gpu_contest, partial(cw.atlas.shifts, 2)),
+    "GPU-sized: JPEG 512², gain and bias": partial(gpu_contest, cw.atlas.gain_bias),
 }
 
 
@@ -161,8 +207,41 @@ def peak_memory(count):
         return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), (options[-1] / "report.html").stat().st_size
 
 
+def host_time(count=12_000):
+    """CPU seconds a pair in the main process, and in the workers, of a whole run on the GPU's route.
+
+    The files are 512² JPEGs, but the decoder is replaced by one that gives 8² images, so the kernels do almost nothing.
+    """
+    tiny = list(torch.randint(0, 256, (512, 3, 8, 8), dtype=torch.uint8))
+
+    def decoder(files, shape):
+        return torch.stack(tiny[: len(files)])
+
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(stream, "is_pipelined", lambda _: True),
+        mock.patch.object(jpeg, "decoder_for", lambda _: decoder),
+    ):
+        folders = write_pairs(Path(scratch), count, [(512, 512)], "RGB", "jpg")
+        auditor = cw.Auditor(cw.atlas.shifts(2), cw.grid(SIDE), threshold=THRESHOLD)
+        torch.set_num_threads(1)  # or threads that spin would be counted
+        for _ in range(2):  # the first run compiles
+            own, before = time.process_time(), os.times()
+            pairs = cw.scoring.Pairs(*folders)
+            summary = cw.scoring.score(pairs, auditor, Path(scratch) / "out", device="cpu", workers=2, restart=True)
+            own, after = time.process_time() - own, os.times()
+        assert not summary.errors
+    return own / count, (sum(after[2:4]) - sum(before[2:4])) / count
+
+
 if __name__ == "__main__":
-    peak_memory(DISTINCT)  # compiles the kernels
-    for pairs in (10_000, 100_000):
-        peak, report = peak_memory(pairs)
-        print(f"{pairs:,} pairs: peak {peak / 2**20:.0f} MiB, report {report / 2**10:.0f} KiB")
+    if sys.argv[1:] == ["host"]:
+        main, workers = host_time()
+        print(f"µs a pair: {1e6 * main:.0f} in the main process, {1e6 * workers:.0f} in the workers")
+    elif sys.argv[1:] == ["memory"]:
+        peak_memory(DISTINCT)  # compiles the kernels
+        for pairs in (10_000, 100_000):
+            peak, report = peak_memory(pairs)
+            print(f"{pairs:,} pairs: peak {peak / 2**20:.0f} MiB, report {report / 2**10:.0f} KiB")
+    else:
+        sys.exit("Pass memory or host.")

@@ -29,3 +29,11 @@ def looks_narrower(values: NDArray[Any]) -> bool:
     commonest = np.bincount(values[is_bright]).max() / bright
     fades = np.count_nonzero(dark >= TWELVE_BITS) >= bright
     return bool(commonest >= 0.9 or (not fades and (bright < 0.02 * values.size or commonest >= 0.25)))
+
+
+def with_white_marks(values: NDArray[Any], white: float) -> NDArray[Any]:
+    """A 12- or 14-bit scan with its bright marks lowered to `white`. Any other image is left as it is."""
+    if values.dtype != np.uint16 or not 0 < white < FOURTEEN_BITS <= values.max(initial=0):
+        return values
+    only_marks = np.count_nonzero(values > white) <= 2 * np.count_nonzero(values >= FOURTEEN_BITS)  # and their edges
+    return np.minimum(values, int(white)) if only_marks and looks_narrower(values) else values

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from cwtorch import storage
+from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.checks import described
 from cwtorch.errors import InputError
-from cwtorch.io.depth import looks_narrower
+from cwtorch.io.depth import looks_narrower, with_white_marks
 from cwtorch.scoring.listing import TAGS, WITNESS
 from cwtorch.scoring.pairs import JpegPair, Pairs
 from cwtorch.scoring.results import Row
@@ -182,21 +183,22 @@ class Feed:
         ranged = self.files is not None and self.files.value_range is not None
         kinds = (np.uint16, np.int32, np.float32) if ranged else (np.uint16,)
         if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype.type in kinds]:
-            gain, bias = self._gain_and_bias([arrays[name] for name in wide])
-            arrays |= {name: np.multiply(arrays[name], gain, dtype=np.float32) + np.float32(bias) for name in wide}
+            (low, high), (black, white) = self.auditor.value_range, self._raw_range([arrays[name] for name in wide])
+            gain = (high - low) / (white - black)
+            for name in wide:
+                arrays[name] = np.multiply(with_white_marks(arrays[name], white), gain, dtype=np.float32)
+                arrays[name] += np.float32(low - black * gain)
         return arrays
 
-    def _gain_and_bias(self, images: list[NDArray[Any]]) -> tuple[float, float]:
-        """What maps values of more than 8 bits onto the auditor's range."""
+    def _raw_range(self, images: list[NDArray[Any]]) -> Range:
+        """Black and white in images of more than 8 bits."""
+        if self.files is not None and self.files.value_range is not None:
+            return self.files.value_range
         low, high = self.auditor.value_range
-        raw = self.files.value_range if self.files is not None else None
-        if raw is None and high - low > 255:
-            raw = low, high
-        if raw is None:
-            self._check_full_depth(images)
-            raw = 0, 65535
-        gain = (high - low) / (raw[1] - raw[0])
-        return gain, low - raw[0] * gain
+        if high - low > 255:
+            return low, high
+        self._check_full_depth(images)
+        return 0, 65535
 
     def _check_full_depth(self, images: list[NDArray[Any]]) -> None:
         if not all(map(looks_narrower, images)):

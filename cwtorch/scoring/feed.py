@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from cwtorch import storage
+from cwtorch import storage, tables
 from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.actions import action_indices
@@ -74,6 +74,7 @@ class Feed:
         self._order: list[int] | None = None
         self.actions = auditor.atlas.actions
         self.indices = {action: index for index, action in enumerate(self.actions)}
+        self._typed: dict[str, int] = {}
         if self.files is not None:
             self._check(self.files)
 
@@ -91,8 +92,7 @@ class Feed:
             )
         if len(self.actions) > 1:
             try:
-                for action in filter(None, files.distinct("action")):
-                    self._action(action)
+                self._typed = {action: self._action(action) for action in filter(None, files.distinct("action"))}
             except InputError as error:
                 raise InputError(f"{error} If the column only labels pairs, pass --column group=action.") from error
 
@@ -150,10 +150,14 @@ class Feed:
         """The index of a name or an index. A manifest's cells are text, so there an index is too."""
         if isinstance(action, str) and action in self.indices:
             return self.indices[action]
+        if self.files is not None:
+            alike = [index for name, index in self.indices.items() if tables.key(name) == tables.key(action)]
+            if len(alike) == 1:
+                return alike[0]
+            if (digits := action.removesuffix(".0")).isdecimal():  # as pandas writes a column that has gaps
+                action = int(digits)
         if not self.actions:  # a stored atlas without names
             return int(action)
-        if self.files is not None and action.isdecimal():
-            action = int(action)
         return int(action_indices(action, self.actions, 1, torch.device("cpu")))
 
     @property
@@ -177,7 +181,7 @@ class Feed:
         if "action" in item and len(self.actions) != 1:  # with one action there is nothing to request
             if item["action"] is None:
                 raise InputError("this pair has no action. Give one to every pair, or to none.")
-            index = self._action(item["action"])
+            index = self._typed[item["action"]] if self._typed else self._action(item["action"])
             arrays["action"] = np.array(index, np.int64)
             row["action"] = self.actions[index] if self.actions else row["action"]
         ranged = self.files is not None and self.files.value_range is not None

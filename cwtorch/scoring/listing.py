@@ -166,6 +166,13 @@ def _refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
         raise InputError(f"{where} has a duplicate id, in {tables.some_rows(repeated)}. Give each pair its own id.")
 
 
+def _one_spelling(texts: "pd.Series[str]") -> "pd.Series[str]":
+    """Each label as it was first typed, since one unit that is written as 12 and as 12.0 would count as two."""
+    texts = texts.str.normalize("NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
+    keys = texts.str.normalize("NFKC").str.replace(r"^([0-9]+)\.0$", r"\1", regex=True)
+    return texts.groupby(keys).transform("first")
+
+
 def _chosen(table: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, str]:
     """The label of the column behind each field. A column that is mapped to one field is not guessed for another."""
     chosen = {name: str(tables.column(table, label).name) for name, label in columns.items()}
@@ -219,8 +226,8 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
         texts = table[label]
         if name not in TAGS:
             texts = texts.str.replace("\\", "/")  # as Windows writes paths
-        elif name in ("unit", "group"):  # one unit that is typed in two ways would count as two
-            texts = texts.str.normalize("NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
+        elif name in ("unit", "group"):
+            texts = _one_spelling(texts.mask(tables.missing(texts), "") if name == "unit" else texts)
         absent = tables.missing(texts) if name == "mask" else None
         cells[name] = pa.array(texts.to_numpy(object), pa.large_string(), mask=absent)
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import torch
 from torch import Tensor
@@ -145,7 +146,12 @@ class Pairs(Dataset[dict[str, Any]]):
         return path
 
     def _path(self, name: str, cell: str) -> str:
-        return cell if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}{cell}"
+        root = "" if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}"
+        if cell.isascii():
+            return root + cell
+        # macOS decomposes accents, so a manifest and its files may spell a name differently.
+        spellings = (root + each for each in (cell, normalize("NFC", cell), normalize("NFD", cell)))
+        return next(filter(os.path.exists, spellings), root + cell)
 
     def _bytes(self, name: str, cell: bytes | str) -> bytearray:
         return bytearray(cell) if isinstance(cell, bytes) else images.read_file(self._path(name, cell))

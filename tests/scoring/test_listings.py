@@ -59,6 +59,17 @@ def test_a_unit_typed_in_two_ways_is_one(folders, audit, tmp_path):
     assert set(audit(tmp_path / "m.csv").unit) == {units[0]}
 
 
+def test_a_manifest_from_macos_or_pandas(save, noise, audit, tmp_path):
+    pixels = noise()
+    save("caf\u00e9.png", pixels), save("the\u0301.png", pixels)
+    cells = [("12", "rotate 0"), ("12.0", "Rotate_0"), ("\uff11\uff12", "0.0"), ("NaN", "1.0")]
+    rows = [f"{k},cafe\u0301.png,th\u00e9.png,{unit},{action}" for k, (unit, action) in enumerate(cells)]
+    (tmp_path / "m.csv").write_text("\n".join(["id,source,edited,unit,action", *rows]), "utf-8")
+    found = audit(tmp_path / "m.csv", "--atlas", "rotations:0,180")
+    assert found.accepted.tolist() == [True, True, True, False] and found.error.isna().all()
+    assert found.unit.fillna("none").tolist() == ["12", "12", "12", "none"]
+
+
 def test_folders_match_by_stem_at_any_depth(save, noise, audit, tmp_path):
     pixels = noise()
     for name in ("a/x/1.png", "b/x/1.PNG", "a/y/1.png", "b/y/1.png", "a/caf\u00e9.v2.png", "b/cafe\u0301.v2.png"):

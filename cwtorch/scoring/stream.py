@@ -23,6 +23,7 @@ from cwtorch.scoring import pipeline
 from cwtorch.scoring.batches import Batch, judge, stacked
 from cwtorch.scoring.feed import Feed, Pair
 from cwtorch.scoring.results import Row
+from cwtorch.scoring.team import local_rank, local_size
 
 STRIP = 512
 """The most consecutive pairs that one worker takes at a time."""
@@ -34,11 +35,11 @@ WORKER_BYTES, PAIR_BYTES = 32 << 20, 64 << 10
 
 
 def chosen_device(device: str | torch.device | None) -> torch.device:
-    """By default, and for plain "cuda", the GPU that torchrun gave this process."""
+    """By default, and for plain "cuda", the GPU that a launcher gave this process."""
     try:
         found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if found.type == "cuda" and found.index is None and "LOCAL_RANK" in os.environ:
-            found = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % max(torch.cuda.device_count(), 1))
+        if found.type == "cuda" and found.index is None and (rank := local_rank()) is not None:
+            found = torch.device("cuda", rank % max(torch.cuda.device_count(), 1))
         torch.empty(0, device=found)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device {device!r} cannot be used ({str(error)[:200]}). Pass 'cpu' or 'cuda'.") from error
@@ -56,7 +57,7 @@ def _default_workers(feed: Feed, positions: NDArray[np.int64], first: Pair) -> i
         if all(pair.jpegs is not None and pair.arrays.keys() <= {"action"} for pair in sample):
             most = MOST_READERS
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = cores // local_size()
     cost = WORKER_BYTES * (1 if sys.platform == "linux" else 64)  # elsewhere, each worker imports torch anew
     workers = min(share, most, pairs, pairs * (pair_bytes + PAIR_BYTES) // cost)
     return workers if workers > 1 else 0

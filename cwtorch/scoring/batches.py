@@ -14,6 +14,7 @@ from cwtorch.io.jpeg import Shape
 from cwtorch.scoring.feed import Pair, failed
 from cwtorch.scoring.pairs import JpegPair
 from cwtorch.scoring.results import Row
+from cwtorch_kernels.planes import copy_into
 
 BATCH_BYTES = 24 << 20
 HELD_BYTES = 64 << 20
@@ -87,7 +88,7 @@ class _Stack:
                 self.held += array.nbytes * max(count, 1)
                 if stack is not None:
                     self.arrays[name][:count] = stack
-            self.arrays[name][count] = array
+            copy_into(self.arrays[name][count, ...], array)
             self.filled += array.nbytes
         if pair.jpegs is not None:
             self.jpegs.append(pair.jpegs)
@@ -155,7 +156,8 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
         return [row for half in batch.halves() for row in judge(auditor, half, diagnostics, sync)]
     rows = []
     for index, (start, values) in enumerate(zip(batch.rows, zip(*columns.values(), strict=True), strict=True)):
-        row = {**start, **dict(zip(columns, values, strict=True))}
+        row = start.copy()
+        row.update(zip(columns, values, strict=True))
         row["audited"] *= row.pop("kept", 1)
         if not row["valid"]:
             if not sync:  # only an audit that may wait says what is wrong with a pair's range

@@ -252,7 +252,8 @@ def _arrays(item: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 def _array(name: str, value: Any) -> NDArray[Any]:
     """An array of a dtype that torch has. Its strides do not matter, since it is copied into a batch."""
     if isinstance(value, Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        tensor = value.float() if value.dtype == torch.bfloat16 else value
+        return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # forcing costs microseconds
     if not isinstance(value, np.ndarray):
         raise InputError(f"{name} is {described(value)}. {_FORM}")
     if value.dtype.kind not in "buif":

@@ -60,7 +60,7 @@ def _suffix(path: str) -> str:
 
 
 def _printable(path: str) -> str:
-    return os.fsencode(path).decode(errors="backslashreplace")
+    return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
 
 
 def _files_in(folder: Path) -> Iterator[tuple[str, bool]]:

@@ -79,6 +79,7 @@ class Pairs(Dataset[dict[str, Any]]):
         self.witness_names = tuple(name.removeprefix(WITNESS) for name in self._files if name.startswith(WITNESS))
         self.ignored_columns, self.has_labels = tuple(found.ignored), "labels" in found.cells
         self.skipped = tuple(found.skipped)
+        self._last_row: tuple[int | None, dict[str, str | None]] = None, {}
         self._check_marks()
 
     def _check_marks(self) -> None:
@@ -122,7 +123,14 @@ class Pairs(Dataset[dict[str, Any]]):
 
     def tags(self, index: int) -> dict[str, str | None]:
         """The text of a pair, which needs no file: `id`, and any of `action`, `unit` and `group`."""
-        return {name: self._listing.cells[name][index].as_py() or None for name in self._tags}
+        row = self._row(index)
+        return {name: row[name] or None for name in self._tags}
+
+    def _row(self, index: int) -> dict[str, str | None]:
+        """The last row is kept: a pair's tags, stamp and files are read in turn, and Arrow is slow to give one cell."""
+        if (last := self._last_row)[0] != index:
+            self._last_row = last = index, {name: cells[index].as_py() for name, cells in self._listing.cells.items()}
+        return last[1]
 
     def stamp(self, index: int) -> int:
         """A checksum of the size and modification time of a pair's files, or of its embedded bytes."""
@@ -142,8 +150,7 @@ class Pairs(Dataset[dict[str, Any]]):
         embedded = self._listing.embedded
         if embedded is not None and name in embedded.columns:
             return embedded.cell(name, index)
-        path: str | None = self._listing.cells[name][index].as_py()
-        return path
+        return self._row(index)[name]
 
     def _path(self, name: str, cell: str) -> str:
         root = "" if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}"
@@ -185,7 +192,7 @@ class Pairs(Dataset[dict[str, Any]]):
         index = range(len(self))[index]
         files = self._decoded(self._files, index)
         shape, geometry = files["edited"].shape, None
-        if any(pixels.shape != shape and pixels.shape != shape[1:] for pixels in files.values()):
+        if {pixels.shape for pixels in files.values()} - {shape, shape[1:]}:
             geometry = self._align(files)
         if "mask" in files:
             files["free"] = files.pop("mask")
@@ -203,6 +210,8 @@ class Pairs(Dataset[dict[str, Any]]):
 
         Source and edit go the same way, so that the difference between two decoders is never taken for an edit.
         """
+        if type(self).__getitem__ is not Pairs.__getitem__:  # a subclass may change the pixels
+            return None
         if self.witness_names or not (edited := self._jpeg("edited", index)):
             return None
         if not (source := self._jpeg("source", index)) or (shape := source[1]) != edited[1]:

@@ -100,6 +100,17 @@ def test_every_kind_of_file_gets_the_same_row(both, auditor, tmp_path, device, w
     np.testing.assert_allclose(ours.grade, host.grade, atol=0.02)
 
 
+def test_a_subclass_keeps_its_own_pixels(both, auditor, tmp_path):
+    class Inverted(cw.scoring.Pairs):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item | {"edited": 255 - item["edited"]}
+
+    write(tmp_path, {"plain": WHOLE})
+    host, ours = both(Inverted(tmp_path / "pairs.csv"), auditor, workers=0)
+    assert not ours.accepted.any() and ours.valid.equals(host.valid)
+
+
 def test_a_file_that_the_decoder_refuses_leaves_its_batch_alone(both, auditor, tmp_path, monkeypatch, device):
     if jpeg.decoder_for(device) is None:
         pytest.skip("this GPU does not decode JPEG")

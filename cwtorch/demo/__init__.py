@@ -74,12 +74,13 @@ def run(out: Path, say: Callable[[str], object]) -> None:
     """Write the pairs, the auditor, a certificate and the report into `out`."""
     _write_inputs(out)
     outputs.check_output(out / "certificate.png", outputs.is_figure)
+    auditor_file = outputs.check_output(out / "auditor.safetensors", outputs.saved("auditor"))
     known, pairs = out / "calibration.csv", scoring.Pairs(out / "pairs.csv")
 
     say(f"An edit may move a photograph by {STEP} pixels. A patchwork moves its two halves in different ways.")
     say(f"Calibrating on {CALIBRATION} coherent edits (the first run also compiles the kernels) ...")
     auditor = scoring.calibrate(known, Auditor(atlas.shifts(MOVES), grid(4, 4)), workers=0)
-    auditor.save(outputs.check_output(out / "auditor.safetensors", outputs.saved("auditor")))
+    auditor.save(auditor_file)
     say(f"Threshold: {auditor.threshold:.4f}\n")
 
     summary = scoring.score(pairs, auditor, out / "results", workers=0, restart=True, shard=False)

@@ -21,6 +21,8 @@ from cwtorch.io.run_files import LOCK_FILE
 
 PATIENCE = 20.0
 """Seconds from its own start for which a task waits for another to appear, before it takes that one's share."""
+STORE_PATIENCE = 1800.0
+"""Seconds for which a rank that cannot take another's share waits for it to appear."""
 Work = Callable[[list[int]], None]
 """Does the shares with these numbers."""
 
@@ -89,30 +91,39 @@ def launched(folder: Path, shard: bool = True) -> Iterator[Team]:
         if own is not None and total is not None:
             rank, size, variable = own, total, names[0]
             break
+    is_torchrun = variable == "RANK" and "TORCHELASTIC_RUN_ID" in os.environ
     if size <= 1:
         yield Team()
     elif rank >= size:
         raise InputError(f"{variable} is {rank}, but the launcher has only {size} processes. Mend the environment.")
-    elif variable == "RANK" and "TORCHELASTIC_RUN_ID" in os.environ:
-        yield _Torchrun(rank, size)
+    elif is_torchrun and _number("LOCAL_WORLD_SIZE") != size:  # on some file systems, locks hold within a host only
+        yield _StoreTeam(rank, size)
     else:
         # A batch script is itself task 0 of SLURM_NTASKS, though Slurm has started no other.
         expects_others = variable != "SLURM_PROCID" or rank > 0 or _in_slurm_step()
-        folder.mkdir(parents=True, exist_ok=True)
-        outputs.check_replaceable(folder / LOCK_FILE, outputs.starts_with(b'{"cwtorch_tasks"'))
-        file = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
+        with _lock_file(folder) as file:
             if _has_locks(file):
-                yield _Tasks(rank, size, file, PATIENCE if expects_others else 0.0)
-            elif expects_others:
+                yield _LockTeam(rank, size, file, PATIENCE if expects_others else 0.0)
+            elif is_torchrun:
+                yield _StoreTeam(rank, size)
+            elif not expects_others:
+                yield Team()
+            else:
                 raise InputError(
                     f"{size} tasks cannot share {folder}, whose file system has no locks. Use another folder, start "
                     "the processes with torchrun, or start one task."
                 )
-            else:
-                yield Team()
-        finally:
-            os.close(file)  # which releases every lock
+
+
+@contextmanager
+def _lock_file(folder: Path) -> Iterator[int]:
+    folder.mkdir(parents=True, exist_ok=True)
+    outputs.check_replaceable(folder / LOCK_FILE, outputs.starts_with(b'{"cwtorch_tasks"'))
+    file = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        yield file
+    finally:
+        os.close(file)  # which releases every lock
 
 
 @cache
@@ -123,10 +134,19 @@ def _store() -> Any:
     return distributed.PrefixStore(f"cwtorch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-class _Torchrun(Team):
+class _StoreTeam(Team):
     """Ranks meet in torchrun's store. No process group is made, so a program that has its own is not disturbed."""
 
     def once(self, step: Callable[[], Any]) -> Any:
+        store, turn = _store(), next(_ROUNDS)
+        store.set(f"{turn}/{self.rank}", "")
+        try:
+            store.wait([f"{turn}/{rank}" for rank in range(self.size)], timedelta(seconds=STORE_PATIENCE))
+        except torch.distributed.DistStoreError as error:
+            raise InputError(
+                f"not all {self.size} ranks called score within {STORE_PATIENCE:g} s. Call it on every rank, or pass "
+                "shard=False."
+            ) from error
         return self._run_and_sync(step if self.rank == 0 else lambda: None)
 
     def divide(self, *stages: Work) -> None:
@@ -187,8 +207,8 @@ def _polling() -> Iterator[None]:
         time.sleep(min(0.02 * attempt, 2.0))
 
 
-class _Tasks(Team):
-    """Tasks meet in a lock file in the result folder, since srun offers no store and does not end them together.
+class _LockTeam(Team):
+    """Tasks meet in a lock file in the result folder, which needs no address or port and works under any launcher.
 
     A task locks a share while it works on it, and the system releases the lock if it dies. Each does its own share,
     and then any that is neither done nor locked. So no task waits on one that has failed or never came.

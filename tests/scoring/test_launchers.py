@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 
 import pytest
@@ -121,6 +122,29 @@ def test_one_task_speaks_and_sets_the_exit_code(launch, folders, cli, tmp_path):
 def test_unrelated_processes_may_begin_one_folder_together(launch, scoring, tmp_path):
     """As the jobs of an array do, each of which takes itself for the only one."""
     assert launch(lambda: scoring(Logged(tmp_path / "log")), [step(0, 1)] * 3) == [0, 0, 0]
+
+
+def torchrun(ranks, local_size):
+    """Environments like those of `step`, with torchrun's variables above them."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(local_size), **address}
+    return [{**step(rank, 5), **shared, "RANK": str(rank)} for rank in ranks]
+
+
+def test_torchrun_across_hosts_shares_the_work_without_locks(launch, scoring, tmp_path):
+    pairs = Logged(tmp_path / "log")
+    assert launch(lambda: scoring(pairs, restart=True), torchrun([0, 1], local_size=1)) == [0, 0]
+    assert pairs.readers() == [(index, index // 2 % 2) for index in range(1, PAIRS)]
+    assert not list((tmp_path / "out").glob("*.lock"))
+
+
+@pytest.mark.parametrize(("local_size", "code"), [(2, 0), (1, 2)])
+def test_a_call_on_rank_0_alone_does_not_hang(launch, scoring, tmp_path, monkeypatch, local_size, code):
+    monkeypatch.setattr(team, "PATIENCE", 0.1)
+    monkeypatch.setattr(team, "STORE_PATIENCE", 0.1)
+    monkeypatch.setattr(team, "_store", torch.distributed.HashStore)
+    assert launch(lambda: scoring(Logged(tmp_path / "log")), torchrun([0], local_size)) == [code]
 
 
 def test_a_file_system_without_locks(launch, scoring, tmp_path, monkeypatch):

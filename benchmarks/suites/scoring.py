@@ -148,9 +148,9 @@ def contest(count, sizes, mode, suffix, device, masks=False, calibrate=False):
 
 
 def gpu_contest(atlas, device):
-    """12,000 JPEG pairs of 512². Without a GPU, a twentieth of them take the GPU's route on the CPU."""
+    """12,000 JPEG pairs of 512². Without a GPU, a fortieth of them take the GPU's route on the CPU."""
     scratch = tempfile.TemporaryDirectory()
-    root, count = Path(scratch.name), 600 if device.type == "cpu" else 12_000
+    root, count = Path(scratch.name), 300 if device.type == "cpu" else 12_000
     folders = write_pairs(root, count, [(512, 512)], "RGB", "jpg")
     auditor, decoder = cw.Auditor(atlas(), cw.grid(SIDE), threshold=THRESHOLD), jpeg.decoder_for(device)
 

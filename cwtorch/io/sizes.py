@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import avg_pool2d, interpolate
 
 from cwtorch.errors import InputError
 
@@ -20,7 +20,8 @@ LEAST_KEPT = 0.75
 """A crop keeps at least this share of the source, since what it drops is not audited."""
 CROP_MARGIN = 0.98
 """A crop's mismatch must be under this share of the stretch's, so that chance does not drop a strip of the source."""
-ROWS_COMPARED = 128
+BLOCK, MOST_BANDS = 3, 128
+"""Means of 3×3 pixels are compared. Single pixels would favour a resampled source, as blurred as an editor's output."""
 
 
 class Geometry(NamedTuple):
@@ -85,10 +86,11 @@ def best_geometry(sources: Sequence[Tensor], edited: Tensor, free: Tensor | None
     """The geometry under which one of `sources` (C,H,W), of one size, best matches `edited` outside `free`."""
     size = size_of(edited)
     crops = list(_crops(size_of(sources[0]), size))
-    if not crops:
+    if not crops or min(size) < SMALLEST_MULTIPLE:
         return stretch(size)
-    rows = slice(None, None, max(size[0] // ROWS_COMPARED, 1))
-    target = _shares(_middle_channel(edited)[:, rows])
+    target = _blocks(_middle_channel(edited))
+    # All geometries are compared on the same pixels, so none gains by moving the mask over what it gets wrong.
+    protected = _blocks((torch.zeros(size, dtype=torch.bool) if free is None else _stretched(free, size))[None]) == 0
     planes = [_middle_channel(source) for source in sources]
     scaled: dict[tuple[float, float], list[Tensor]] = {}  # crops that differ only in their corner share one resize
 
@@ -100,8 +102,7 @@ def best_geometry(sources: Sequence[Tensor], edited: Tensor, free: Tensor | None
                 whole = int(geometry.scaled[0]), int(geometry.scaled[1])
                 scaled[geometry.scaled] = [_stretched(plane, whole) for plane in planes]
             seen = [geometry.cut(plane) for plane in scaled[geometry.scaled]]
-        protected = None if free is None else ~(free if size_of(free) == size else geometry.applied(free))[rows]
-        return min(_mismatch((_shares(each[:, rows]) - target)[0], protected) for each in seen)
+        return min(_mismatch(_blocks(each) - target, protected) for each in seen)
 
     errors = {stretch(size): CROP_MARGIN * mismatch(stretch(size))} | {crop: mismatch(crop) for crop in crops}
     return min(errors, key=errors.__getitem__)
@@ -136,13 +137,10 @@ def _crops(source: Size, size: Size) -> Iterator[Geometry]:
         yield fit
 
 
-def _mismatch(residual: Tensor, protected: Tensor | None) -> float:
-    """Misalignment shows in the residual (H,W) and most in its slopes, which a change of exposure hardly moves."""
+def _mismatch(residual: Tensor, protected: Tensor) -> float:
+    """Misalignment shows in the residual and most in its slopes, which a change of exposure hardly moves."""
     errors = residual.diff().abs() + residual[:, 1:].abs() / 4
-    if protected is None:
-        return float(errors.mean())
-    counted = protected[:, 1:] & protected[:, :-1]
-    return float((errors * counted).sum() / counted.sum()) if counted.any() else math.inf
+    return float((errors * (protected[:, 1:] & protected[:, :-1])).sum())
 
 
 def _middle_channel(image: Tensor) -> Tensor:
@@ -150,9 +148,11 @@ def _middle_channel(image: Tensor) -> Tensor:
     return image[len(image) // 2][None]
 
 
-def _shares(image: Tensor) -> Tensor:
-    white = {torch.uint8: 255, torch.uint16: 65535}.get(image.dtype, 1)
-    return image.float().nan_to_num(0, 0, 0) / white
+def _blocks(plane: Tensor) -> Tensor:
+    """The means of the blocks along evenly spaced bands of a plane (1,H,W), as shares of white."""
+    white = {torch.uint8: 255, torch.uint16: 65535}.get(plane.dtype, 1)
+    bands = plane[0].unfold(0, BLOCK, max(plane.shape[1] // MOST_BANDS, BLOCK)).transpose(1, 2).float()
+    return avg_pool2d(bands.nan_to_num(0, 0, 0), BLOCK)[:, 0] / white
 
 
 def _stretched(pixels: Tensor, size: Size) -> Tensor:

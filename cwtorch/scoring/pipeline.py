@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -69,7 +69,7 @@ class Pipeline:
     def _audit(self, batch: Batch) -> _Outcome:
         if (ready := self._on_device(batch)) is not None:
             # `judge` waits for its results, so `ready` outlives every kernel that reads it.
-            with nullcontext() if self._audit_stream is None else torch.cuda.stream(self._audit_stream):
+            with _on(self._audit_stream):
                 return _Outcome(judge(self._feed.auditor, ready, self._diagnostics, sync=False), [])
         if len(batch.rows) == 1:
             return _Outcome([], [batch.rows[0]["position"]])
@@ -98,6 +98,15 @@ class Pipeline:
             return
         if not hasattr(self._own, "stream"):
             self._own.stream = torch.cuda.Stream(self._device)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._own.stream):
+        with _on(self._own.stream):
             yield
             self._own.stream.synchronize()
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):  # a new thread starts on GPU 0
+        yield

@@ -38,8 +38,10 @@ def chosen_device(device: str | torch.device | None) -> torch.device:
     """By default, and for plain "cuda", the GPU that a launcher gave this process."""
     try:
         found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if found.type == "cuda" and found.index is None and (rank := local_rank()) is not None:
-            found = torch.device("cuda", rank % max(torch.cuda.device_count(), 1))
+        if found.type == "cuda" and found.index is None:  # other threads do not share this one's current device
+            rank = local_rank()
+            index = torch.cuda.current_device() if rank is None else rank % max(torch.cuda.device_count(), 1)
+            found = torch.device("cuda", index)
         torch.empty(0, device=found)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device {device!r} cannot be used ({str(error)[:200]}). Pass 'cpu' or 'cuda'.") from error

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 import cwtorch as cw
 from cwtorch.demo import PHOTOGRAPHS
-from cwtorch.io import sizes
+from cwtorch.io import images, sizes
 
 with Image.open(resources.files("cwtorch.demo") / f"{PHOTOGRAPHS[0]}.jpg") as file:
     PHOTOGRAPH = file.convert("RGB").resize((211, 141))
@@ -62,6 +62,14 @@ def test_a_crop_is_found_under_another_exposure_and_counts_as_unaudited(scored):
     edited = (np.array(PHOTOGRAPH)[6:134, 9:201] * 0.6 + 20).round().astype(np.uint8)
     row, _ = scored(source=PHOTOGRAPH, edited=edited)
     assert row["resize"] == "centre crop" and row.audited == pytest.approx(128 * 192 / (141 * 211))
+
+
+def test_a_crop_is_found_through_an_autoencoder(data):
+    """Its output is blurred, like a stretched source, and these geometries are under two pixels apart."""
+    for path in sorted((data / "codec/sources").iterdir())[:40]:
+        source, edited = (images.image(images.read_file(each)) for each in (path, data / "codec/decoded" / path.name))
+        geometry = sizes.best_geometry([source[:, :235, :251]], edited[:, 1:233, 1:249], None)
+        assert (geometry.name, geometry.corner) == ("centre crop", (1, 1)), path.name
 
 
 def test_a_16_bit_source_and_a_mask_of_the_edits_size(scored):

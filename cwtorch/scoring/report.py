@@ -95,7 +95,7 @@ def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
 
 def _reads_as_the_run_did(feed: Feed, run: Run) -> bool:
     """Whether equal stamps are enough to show that a pair is audited just as it was."""
-    if run.format < FORMAT or run.pairs is None or feed.files is None or feed.auditor.atlas.renders:
+    if run.format < FORMAT or run.pairs is None or feed.files is None or feed.auditor.runs_user_code:
         return False
     return bool(json.loads(json.dumps(feed.files.options)) == run.pairs["options"])
 

@@ -38,9 +38,12 @@ class Scope(NamedTuple):
 
     layout: Layout
     keep: Tensor | None
-    """(R,H,W) bool: the pixels that are in a role and not free. None for all."""
+    """(R,H,W) bool: the pixels that are in a role and not free, as bytes of 0 and 1. None for all."""
     known: Tensor | None
-    """(Q,H,2) int32: in each row, the first column that a warp can predict and one past the last. None for all."""
+    """(Q,H,2) int32: in each row, the first column that a warp can predict and one past the last. None for all.
+
+    With `shifts`, these are exactly the pixels whose source lies inside the picture.
+    """
     support: Tensor
     """(R,K,M): each role's divisor, in the working dtype. It is 0 where no pixel is audited."""
     pixels: Tensor | None = None

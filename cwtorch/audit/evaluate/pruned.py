@@ -40,7 +40,7 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
         return False
     dtype = working_dtype(batch.source, batch.edited)
     _, warps, shifts = next(settings.atlas.witnesses(batch.source, settings.value_range, dtype))
-    if shifts and device.type == "cuda":  # one read of the source serves all shifts there
+    if device.type == "cuda" and (shifts or not batch.roles.cells):  # their kernels read every row there
         return False
     work = batch.edited.numel() * count * (1 if warps is None or shifts else 4)
     few_cells = 8 * (settings.exceptions + 1) <= len(batch.roles) and _role_height(batch) >= LEAST_SIDE

@@ -11,7 +11,15 @@ from cwtorch_kernels.launch import Launcher, allocator, broadcast_strides
 from cwtorch_kernels.select.cuda_miniature import describe_source
 from cwtorch_kernels.select.cuda_pairs import NOTES, Extras, Summary, decide_pairs
 from cwtorch_kernels.select.cuda_rows import name_roles, summarise_rows
-from cwtorch_kernels.select.cuda_tables import MOST_ROLES, TILE_CELLS, WARP_CELLS, Table, describe, exceptions_argument, tile_for
+from cwtorch_kernels.select.cuda_tables import (
+    MOST_ROLES,
+    TILE_CELLS,
+    WARP_CELLS,
+    Table,
+    describe,
+    exceptions_argument,
+    tile_for,
+)
 from cwtorch_kernels.select.cuda_totals import add_pairs
 from cwtorch_kernels.select.fields import Packed, Packing, Selection
 

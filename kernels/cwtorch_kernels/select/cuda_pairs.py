@@ -67,7 +67,12 @@ def _store(block: tl.tensor, offset: int, place: tl.tensor, values: tl.tensor, m
 
 @triton.jit
 def evidence_against(
-    sizes: tl.tensor, active: tl.tensor, broken: tl.tensor, requested: tl.tensor, exceptions: tl.tensor, before: tl.tensor
+    sizes: tl.tensor,
+    active: tl.tensor,
+    broken: tl.tensor,
+    requested: tl.tensor,
+    exceptions: tl.tensor,
+    before: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`reference.certificate`, for rows that had `before` costly cells in earlier tiles; and this tile's costly cells."""
     costly = active & (sizes >= tl.where(broken, INF, requested))

@@ -130,7 +130,13 @@ def is_allowed(table: tl.tuple, steps: tl.tuple, b: tl.tensor, q: tl.tensor) -> 
 
 @triton.jit
 def usable_witnesses(
-    table: tl.tuple, steps: tl.tuple, b: tl.tensor, q: tl.tensor, active_roles: tl.tensor, exceptions: tl.tensor, bands: int
+    table: tl.tuple,
+    steps: tl.tuple,
+    b: tl.tensor,
+    q: tl.tensor,
+    active_roles: tl.tensor,
+    exceptions: tl.tensor,
+    bands: int,
 ) -> tuple[tl.tensor, tl.tensor]:
     """As in the reference; and each witness's audited pixels, or 0 if they were not counted."""
     seen = tl.zeros((b.shape[0], q.shape[1], 1), tl.int32)

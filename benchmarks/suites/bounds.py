@@ -62,6 +62,25 @@ def large(device, states, payoff, shuffled=False, width=5, smooth=False, pot=Tru
     return Contest(product, peers | ({"cvxpy, HiGHS": highs} if cvxpy else {}), agree)
 
 
+def monotone(device, states, pot=True):
+    """Both ends of P(Y₁ > Y₀) under y′ ≥ y, for a treatment that lifts 30% of the units by one step."""
+    mu0 = np.random.default_rng(states).dirichlet(np.ones(states))
+    mu1 = 0.7 * mu0 + 0.3 * np.bincount(np.arange(1, states + 1).clip(max=states - 1), mu0)
+
+    def product():
+        bounds = cw.sharp_bounds(mu0, mu1, "improvement", cw.Relation.monotone(states))
+        return [bounds.lower.item(), bounds.upper.item()]
+
+    def two_pot_calls():
+        cells = np.triu_indices(states)
+        values = (cells[1] > cells[0]).astype(float)
+        costs = (scipy.sparse.coo_matrix((c, cells), (states, states)) for c in (1 + values, 2 - values))
+        low, high = (ot.emd(mu0, mu1, cost, 10**9, log=True)[1]["cost"] for cost in costs)
+        return [low - 1, 2 - high]
+
+    return Contest(product, {"two POT sparse calls": two_pot_calls} if pot else {}, agree)
+
+
 def batch(device, programs, states=10):
     """Both ends of unrestricted programs, and the gradients of their widths in logits and payoffs."""
     logits = torch.randn(2, programs, states, dtype=torch.float64, device=device, requires_grad=True)
@@ -155,6 +174,8 @@ CASES |= {
     "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),
     "scattered K=5000 random": partial(large, states=5000, payoff="random", width=None),
     "scattered K=5000 0/1": partial(large, states=5000, payoff="0/1", width=None),
+    "monotone K=1000": partial(monotone, states=1000),
+    "monotone K=3000": partial(monotone, states=3000, pot=False),
     **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000, 10_000)},
     "confidence 1800": confidence,
 }

@@ -9,7 +9,7 @@ from cwtorch.bounds.calibration import Budget, calibrate_budget
 from cwtorch.bounds.confidence import ConfidenceBounds, compatibility, confidence_bounds
 from cwtorch.bounds.curve import budget_curve
 from cwtorch.bounds.editor import check_editor
-from cwtorch.bounds.errors import InfeasibleError
+from cwtorch.bounds.errors import InfeasibleError, PrecisionError
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.layer import CouplingLayer
 from cwtorch.bounds.relation import Relation
@@ -22,6 +22,7 @@ __all__ = [
     "Constraint",
     "CouplingLayer",
     "InfeasibleError",
+    "PrecisionError",
     "Relation",
     "SharpBounds",
     "SolverError",

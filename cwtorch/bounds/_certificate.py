@@ -1,5 +1,7 @@
 """Checks every answer against weak duality, whichever solver gave it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from cwtorch.bounds._inputs import Flags, Floats, Ints
@@ -10,6 +12,12 @@ from cwtorch_kernels.jit import kernel, run_ranges
 
 TOLERANCE = 1e-9
 """The misplaced mass, and the duality gap as a share of the largest payoff, that an answer may have."""
+
+WIDE = 1e3
+"""Where the largest payoff is this many times an end, that tolerance says too little, and `_precision` checks more."""
+
+SIGNS = np.array([1.0, -1.0])
+_NOISE = 2e-15  # the mass by which two marginals, each made to sum to 1, can differ
 
 
 @kernel
@@ -39,7 +47,12 @@ def _measure(
     potentials: Floats,
     found: Floats,
 ) -> None:
-    """Fill `found` (5,B,2) with cost, misplaced mass, least reduced cost, dual value and largest cost."""
+    """Fill `found` (7,B,2) with cost, misplaced mass, least reduced cost, gap, and three sizes: of the largest
+    payoff, of the smallest other than 0, and of the largest potential.
+
+    The gap is summed from the terms of complementary slackness, which are all near 0. As the difference of two long
+    sums it would be lost in their rounding: potentials climb to K times the payoffs along a band.
+    """
     sums = np.empty(low.shape[1])
     for task in range(start, stop):
         item, end = divmod(task, 2)
@@ -48,23 +61,41 @@ def _measure(
         if high[item].min() == 0:  # an empty state's potential is free; the largest is its derivative
             tighten(rows, cols, sign * payoff, potential, high[item] == 0)
         sums[:] = 0
-        cost = misplaced = dual = largest = total = 0.0
-        least = np.inf
+        cost = misplaced = gap = largest = total = highest = 0.0
+        least = smallest = np.inf
         for edge in range(len(rows)):
             row, col = np.uint64(rows[edge]), np.uint64(cols[edge])
-            least = min(least, sign * payoff[edge] - potential[row] - potential[col])
-            largest = max(largest, abs(payoff[edge]))
+            reduced, size = sign * payoff[edge] - potential[row] - potential[col], abs(payoff[edge])
+            least, largest, smallest = min(least, reduced), max(largest, size), min(smallest, size or np.inf)
             if flow[edge] != 0:
                 sums[row] += flow[edge]
                 sums[col] += flow[edge]
                 total += flow[edge]
                 cost += sign * payoff[edge] * flow[edge]
+                gap += reduced * flow[edge]
                 misplaced += max(-flow[edge], 0)
         for node in range(len(sums)):
             misplaced += max(low[item, node] - sums[node], sums[node] - high[item, node], 0)
-            dual += potential[node] * (low[item, node] if potential[node] > 0 else high[item, node])
-        for k, value in enumerate((cost, misplaced + abs(total - 1), least, dual, largest)):
+            gap += potential[node] * (sums[node] - (low[item, node] if potential[node] > 0 else high[item, node]))
+            highest = max(highest, abs(potential[node]))
+        for k, value in enumerate((cost, misplaced + abs(total - 1), least, gap, largest, smallest, highest)):
             found[k, item, end] = value
+
+
+class Proof(NamedTuple):
+    """Each is (B,2)."""
+
+    ends: Floats  # 0 for an infeasible item
+    largest: Floats  # of the payoffs' sizes
+    smallest: Floats  # of those other than 0
+
+
+def priced(program: Program, payoffs: Floats, answer: Answer) -> tuple[Floats, Floats]:
+    """The payoffs with the constraints' prices in them, and (B,2,C) how far the plans exceed each limit."""
+    if not len(program.weights):
+        return payoffs, np.zeros((len(program.low), 2, 0))
+    charges = SIGNS[:, None] * (answer.prices.clip(min=0) @ program.weights)
+    return payoffs + charges, answer.flows @ program.weights.T - program.limits[:, None]
 
 
 def certify(
@@ -73,8 +104,8 @@ def certify(
     answer: Answer,
     shortfall: Floats,
     tolerance: Floats | float = TOLERANCE,
-) -> Floats:
-    """(B,2) the two ends of each feasible item, once proved; 0 for the others.
+) -> Proof:
+    """The two ends of each feasible item, once proved to within `tolerance` times the largest payoff.
 
     For any potentials f, g and prices λ ≥ 0, every admissible plan costs at least
 
@@ -90,25 +121,24 @@ def certify(
         SolverError: a plan misplaces mass, or is not shown to be optimal.
     """
     support, (count, nodes) = program.support, program.low.shape
-    signs, excess = np.array([1.0, -1.0]), np.zeros((count, 2, 0))
-    priced, prices = payoffs, answer.prices.clip(min=0)
-    if len(program.weights):
-        priced = payoffs + signs[:, None] * (prices @ program.weights)
-        excess = answer.flows @ program.weights.T - program.limits[:, None]
-    found = np.empty((5, count, 2))
+    prices, (costs, excess) = answer.prices.clip(min=0), priced(program, payoffs, answer)
+    found = np.empty((7, count, 2))
     rows, cols = support.rows, support.cols + support.shape[0]
-    arguments = rows, cols, program.low, program.high, priced, answer.flows, answer.potentials, found
+    arguments = rows, cols, program.low, program.high, costs, answer.flows, answer.potentials, found
     run_ranges(_measure, 2 * count, 4 * count * len(rows), *arguments)
-    cost, misplaced, least, dual, largest = found
+    cost, misplaced, least, gap, largest, smallest, highest = found
     with np.errstate(invalid="ignore"):
-        gap = abs(cost - (prices * excess).sum(-1) - dual - least)
-    if len(program.weights):
-        cost, largest = signs * (answer.flows * payoffs).sum(-1), abs(payoffs).max(-1, initial=0) + 0 * gap
-    misplaced += excess.clip(min=0).sum(-1)
+        if len(program.weights):
+            cost, sizes = SIGNS * (answer.flows * payoffs).sum(-1), abs(payoffs)
+            largest[:], smallest[:] = sizes.max(-1, initial=0), sizes.min(-1, initial=np.inf, where=sizes > 0)
+            misplaced += excess.clip(min=0).sum(-1)
+            gap -= (prices * excess).sum(-1)
+            highest += prices.sum(-1)
+        gap = abs(gap - least)
 
     allowed, spare = np.reshape(tolerance, (-1, 1)), 4 * shortfall[:, None]
-    leverage = np.minimum(abs(answer.potentials).max(-1) + prices.sum(-1), nodes * largest) if spare.any() else 0
-    proved = (misplaced <= allowed + spare) & (gap <= allowed * largest + spare * leverage + 1e-280)
+    leverage = np.minimum(highest, nodes * largest)  # the most that a unit of misplaced mass can be worth
+    proved = (misplaced <= allowed + spare) & (gap <= allowed * largest + (spare + _NOISE) * leverage + 1e-280)
     if (failed := answer.feasible[:, None] & ~proved).any():
         item, end = np.argwhere(failed)[0]
         raise SolverError(
@@ -117,8 +147,10 @@ def certify(
             "Raise max_iterations if you set it; else try another solver or, in a layer, more smoothing."
         )
     if program.exact:
-        answer.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]
-    return np.where(answer.feasible[:, None], signs * cost, 0) + 0.0  # the sum turns −0 into 0
+        # Beside a huge payoff, `least` can be that cell's rounding, and would swamp the potentials of the others.
+        moved = proved & (abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest)))
+        answer.potentials[..., : support.shape[0]] += np.where(moved, least, 0)[..., None]
+    return Proof(np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0, largest, smallest)  # −0 becomes 0
 
 
 @kernel
@@ -134,13 +166,15 @@ def _measure_cut(
             if flows[item, arc]:
                 carried[row] += flows[item, arc] * unit
                 carried[col] += flows[item, arc] * unit
-        unsent = 0.0
+        unsent = lost = 0.0
         for node in range(len(net.state)):
             state = net.state[node]
             mass = masses[item, state]
             error += max(carried[state] - mass, 0)
             unsent += (mass - carried[state]) * net.is_row[node]
-            value += (mass if net.is_row[node] else -mass) * cut[item, state]
+            if cut[item, state]:  # Kahan's sum: over a million states, plain rounding would look like a deficiency
+                term = (mass if net.is_row[node] else -mass) - lost
+                lost, value = ((value + term) - value) - term, value + term
         carried[-2], carried[-1] = value, error + abs(unsent - value)
 
 

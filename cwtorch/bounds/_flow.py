@@ -7,7 +7,7 @@ import numpy as np
 
 from cwtorch.bounds._certificate import certify_cut, tighten
 from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._network import max_flows, network
+from cwtorch.bounds._network import edge_positions, max_flows, network
 from cwtorch.bounds._program import Answer, Program
 from cwtorch.bounds._simplex import both_ends
 from cwtorch.bounds.relation import Relation
@@ -34,6 +34,7 @@ class Transport:
     def __init__(self, relation: Relation, low: Floats, high: Floats) -> None:
         self.program = Program.flow(relation, low, high)
         self.rows, self.cols, self.shape, masses = relation.rows, relation.cols, relation.shape, low
+        positions = edge_positions(self.rows, self.cols, self.shape, high, exact=self.program.exact)
         if not self.program.exact:
             (k0, k1), spare = relation.shape, high - low
             y0, y1, hub = np.arange(k0), np.arange(k1), k0 + k1
@@ -42,7 +43,10 @@ class Transport:
             self.shape = (hub + 1, hub + 1)
             fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in np.hsplit(low, [k0]))
             masses = np.hstack([high[:, :k0], spare[:, k0:], fill0, high[:, k0:], spare[:, :k0], fill1])
-        self.net = network(self.rows, self.cols, self.shape)
+            if positions is not None:  # each state's own spare node lies beside it, and the hubs come last
+                last = [positions.max() + 1]
+                positions = np.concatenate([positions, last, positions[k0:], positions[:k0], last])
+        self.net = network(self.rows, self.cols, self.shape, positions)
         self.unit = math.ldexp(1.0, math.frexp(masses.sum(1).max(initial=1))[1] - 62)
         self.flows, cut = np.zeros((len(low), len(self.rows)), np.int64), np.empty(masses.shape, bool)
         run_ranges(max_flows, len(low), 8 * self.flows.size, self.net, masses, self.unit, self.flows, cut)

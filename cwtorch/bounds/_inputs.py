@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cwtorch import states as labelled
 from cwtorch.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -30,7 +31,7 @@ def array(name: str, value: Any) -> NDArray[Any]:
 
 def indices(name: str, value: Any, states: int) -> Ints:
     """(N,) state numbers, each from 0 to `states` − 1."""
-    found = array(name, value)
+    found = array(name, labelled.of_units(name, value, states))
     if found.ndim != 1:
         raise InputError(f"{name} has shape {found.shape}. Pass a flat list of state numbers.")
     bad = (found < 0) | (found >= states)
@@ -52,6 +53,7 @@ def probability(name: str, value: Any, closed: bool) -> float:
 
 def pairs(features0: Any, features1: Any, shape: tuple[int, int], names: tuple[str, str]) -> tuple[Ints, Ints]:
     """Two equally long lists of state numbers."""
+    features0, features1 = labelled.same_rows(dict(zip(names, (features0, features1), strict=True)))
     rows, cols = indices(names[0], features0, shape[0]), indices(names[1], features1, shape[1])
     if len(rows) != len(cols):
         raise InputError(f"{names[0]} has {len(rows)} entries and {names[1]} {len(cols)}. Pass one of each per pair.")

@@ -1,7 +1,8 @@
 """A relation as a bipartite network, and the most mass that it can carry.
 
 Nodes are renumbered breadth-first from a far end, so that a banded relation is banded again however its
-states were shuffled. Masses are 64-bit integers: no flow is ever almost zero.
+states were shuffled. A dense band or triangle is numbered along one of its edges instead.
+Masses are 64-bit integers: no flow is ever almost zero.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from cwtorch_kernels.threads import interrupted
 Index = NDArray[np.uint32]  # unsigned, so that Numba does not test each subscript for a negative value
 
 _NOISE = 1 << 11  # units of mass, about 1e-15 of the total, that the inputs' own rounding leaves over
+_DENSE = 32  # arcs for each node
+_PASSES = 16  # over all arcs, that single searches may add up to
 
 
 class Network(NamedTuple):
@@ -30,6 +33,7 @@ class Network(NamedTuple):
     starts: Ints  # (N + 1,) where each node's arcs begin in `incident`
     incident: Index  # (2E,)
     reach: int  # the mean distance between an arc's nodes
+    along_edge: bool  # whether the nodes follow `edge_positions`
 
 
 @kernel
@@ -77,9 +81,9 @@ def _breadth_first(tail: Index, head: Index, starts: Ints, incident: Index) -> I
 
 
 @kernel
-def _renumbered(rows: Index, cols: Index, nodes: int) -> tuple[Any, ...]:
+def _renumbered(rows: Index, cols: Index, nodes: int, order: Index) -> tuple[Any, ...]:
     starts, incident = _incidence(rows, cols, nodes)
-    state = _breadth_first(rows, cols, starts, incident)
+    state = order if len(order) else _breadth_first(rows, cols, starts, incident)
     place = np.empty(nodes, np.uint32)
     for node in range(nodes):
         place[state[node]] = node
@@ -98,24 +102,49 @@ def _renumbered(rows: Index, cols: Index, nodes: int) -> tuple[Any, ...]:
     return state, edge, tail, head, first, starts, incident, spans // max(arcs, 1)
 
 
-def network(rows: Ints, cols: Ints, shape: tuple[int, int]) -> Network:
-    state, *rest = _renumbered(rows.astype(np.uint32), cols.astype(np.uint32) + shape[0], sum(shape))
-    return Network(state, state < shape[0], *rest)
+def network(rows: Ints, cols: Ints, shape: tuple[int, int], positions: Ints | None = None) -> Network:
+    """`positions` (N,) orders the nodes, in place of the breadth-first search."""
+    order = np.empty(0, np.uint32) if positions is None else positions.argsort(kind="stable").astype(np.uint32)
+    state, *rest = _renumbered(rows.astype(np.uint32), cols.astype(np.uint32) + shape[0], sum(shape), order)
+    return Network._make((state, state < shape[0], *rest, positions is not None))
+
+
+def edge_positions(rows: Ints, cols: Ints, shape: tuple[int, int], masses: Floats, *, exact: bool) -> Ints | None:
+    """(N,) places along the diagonal edge of a dense relation that `masses` (B,N) may press against, if it has one.
+
+    Two similar laws under y′ ≥ y keep all their mass near that edge. The program is then a narrow band in effect,
+    which a breadth-first search cannot see.
+    """
+    if not _DENSE * sum(shape) <= len(rows) < shape[0] * shape[1] or not len(masses):
+        return None
+    y0, y1 = np.arange(shape[0]), np.arange(shape[1])
+    starts = np.unique(np.searchsorted(rows, np.arange(shape[0] + 1)))
+    firsts, lasts = (cols[cells] - rows[cells] for cells in (starts[:-1], starts[1:] - 1))
+    extremes = (firsts, firsts.min()), (lasts, lasts.max())
+    edges = [int(step) for steps, step in extremes if 4 * (steps == step).sum() >= len(steps)]
+    if len(edges) == 2 or not exact:  # far from the edge, such programs are solved faster breadth-first
+        mu0, mu1 = np.split(masses.sum(0), [shape[0]])
+        shift = (mu1 @ y1) / mu1.sum() - (mu0 @ y0) / mu0.sum()
+        edges = [step for step in edges if 16 * abs(shift - step) < lasts.max() - firsts.min()]
+    return np.concatenate([y0, y1 - edges[0]]) if edges else None
 
 
 @inlined
-def _augment(net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via: Index, queue: Index) -> int:
+def _augment(
+    net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via: Index, queue: Index
+) -> tuple[int, int]:
     """One breadth-first search from `source`, sending mass to each node of the other side that has room.
 
     Marks what it reaches with `seen[-1]` and skips what bears that mark or a higher one.
-    Returns the number of nodes reached, which are then in `queue`.
+    Returns the number of nodes reached, which are then in `queue`, and of arcs read.
     """
     side, mark = net.is_row[source], seen[-1]
     queue[0], seen[source] = source, mark
-    at, end = 0, 1
+    at, end, read = 0, 1, 0
     while at < end:
         node = queue[at]
         at += 1
+        read += net.starts[node + 1] - net.starts[node]
         forward = net.is_row[node] == side
         for k in range(net.starts[node], net.starts[node + 1]):
             arc = net.incident[k]
@@ -138,8 +167,69 @@ def _augment(net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via:
             left[source] -= amount
             left[other] -= amount
             if left[other] or not left[source]:  # done, or the path ran dry and needs a new search
-                return end
-    return end
+                return end, read
+    return end, read
+
+
+@inlined
+def _find_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> bool:
+    """Each node's distance from the rows with mass left, or −1. Returns whether a column with room is reached."""
+    at = end = 0
+    for row in range(len(left)):
+        level[row] = -1
+        if net.is_row[row] and left[row]:
+            level[row], queue[end] = 0, row
+            end += 1
+    has_room = False
+    while at < end:
+        node = queue[at]
+        at += 1
+        has_room |= not net.is_row[node] and left[node] > 0
+        for k in range(net.starts[node], net.starts[node + 1]):
+            arc = net.incident[k]
+            if net.is_row[node] or flow[arc]:
+                other = net.tail[arc] ^ net.head[arc] ^ node
+                if level[other] < 0:
+                    level[other], queue[end] = level[node] + 1, other
+                    end += 1
+    return has_room
+
+
+@inlined
+def _send_down_levels(net: Network, source: int, flow: Ints, left: Ints, level: Ints, tried: Ints, path: Index) -> None:
+    """Send the mass of a row along paths of rising level. `tried` is each node's place among its arcs."""
+    path[0], depth = source, 0
+    while left[source] and depth >= 0:
+        node = path[depth]
+        if not net.is_row[node] and left[node]:
+            amount = min(left[source], left[node])
+            for step in range(1, depth, 2):
+                amount = min(amount, flow[net.incident[tried[path[step]]]])
+            for step in range(depth):
+                flow[net.incident[tried[path[step]]]] += -amount if step % 2 else amount
+            left[source] -= amount
+            left[node] -= amount
+            depth = 0
+        elif tried[node] == net.starts[node + 1]:  # a dead end
+            level[node], depth = -1, depth - 1
+        else:
+            arc = net.incident[tried[node]]
+            other = net.tail[arc] ^ net.head[arc] ^ node
+            if level[other] == depth + 1 and (net.is_row[node] or flow[arc]):
+                depth += 1
+                path[depth] = other
+            else:
+                tried[node] += 1
+
+
+@kernel
+def _finish_by_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> None:
+    """Make `flow` a maximum flow by Dinic's method, in which one search serves many paths."""
+    while not interrupted() and _find_levels(net, flow, left, level, queue):
+        tried = net.starts.copy()
+        for node in range(len(left)):
+            if level[node] == 0:
+                _send_down_levels(net, node, flow, left, level, tried, queue)
 
 
 @kernel
@@ -147,7 +237,7 @@ def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, 
     """Fill `flows` (B,E), in arc order and in `unit`s, and `stuck` (B,N), the source side of a minimum cut.
 
     Rows and columns alike are filled in node order. Whatever still has room then lies just ahead, so in a
-    banded network every search is short.
+    banded network every search is short. Where searches turn out long, Dinic's method takes over.
     """
     nodes = len(net.state)
     left, seen = np.empty(nodes, np.int64), np.empty(nodes + 1, np.int64)
@@ -155,19 +245,22 @@ def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, 
     closed = np.iinfo(np.int64).max
     for item in range(start, stop):
         flow = flows[item]
-        seen[:] = 0
+        seen[:], allowance = 0, _PASSES * (len(flow) + nodes)
         for node in range(nodes):
             left[node] = round(masses[item, net.state[node]] / unit)
         for node in range(nodes):
-            while left[node] and seen[node] != closed:
+            while left[node] and seen[node] != closed and allowance > 0:
                 if seen[-1] % 16 == 15 and interrupted():
                     return
                 before = left[node]
                 seen[-1] += 1
-                reached = _augment(net, node, flow, left, seen, via, queue)
+                reached, read = _augment(net, node, flow, left, seen, via, queue)
+                allowance -= read
                 if left[node] == before:  # no later path can leave what this search reached
                     for k in range(reached):
                         seen[queue[k]] = closed
+        if allowance <= 0:
+            _finish_by_levels(net, flow, left, seen, queue)
         seen[:] = 0
         seen[-1] = 1
         for node in range(nodes):

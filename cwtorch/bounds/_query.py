@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwtorch import states as labelled
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._inputs import Floats
 from cwtorch.bounds.calibration import Budget
+from cwtorch.bounds.errors import PrecisionError
 from cwtorch.bounds.relation import Relation, resolve
 from cwtorch.errors import InputError
 
@@ -23,6 +25,9 @@ MAX_BUDGET_CELLS = 1_000_000
 
 MAX_BATCH_CELLS = 100_000_000
 """The most cells of all programs of a batch together: about 5 GB."""
+
+MAX_WEIGHT_RATIO = 1e8
+"""HiGHS takes a weight below 1e-9 of its constraint's largest for 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +153,11 @@ class Query:
             size = abs(row).max(initial=0) or 1.0
             for sign, limit in ((1, constraint.upper), (-1, constraint.lower)):
                 if math.isfinite(limit):
+                    if size > MAX_WEIGHT_RATIO * max(abs(limit), abs(row).min(initial=size, where=row != 0)):
+                        raise PrecisionError(
+                            f"a constraint has a weight of {size:.3g}, over {MAX_WEIGHT_RATIO:.0e} times its limit and "
+                            "its smallest weight. Forbid a cell with a Relation, not with a large weight."
+                        )
                     weights.append(sign * row / size)
                     limits.append(np.full(len(self.budgets), sign * float(limit) / size))
         count = len(weights)
@@ -169,6 +179,20 @@ class Query:
         return self.relation, self.shaped(self.budgets), given, self.relation.caveat
 
 
+def by_label(regimes: dict[str, Any], payoff: Any, relation: Any, budget: Any = 0.0, given: Any = None) -> list[Any]:
+    """The two regimes' laws or counts, in the order of their states if they come with labels."""
+    if not any(map(labelled.is_labelled, regimes.values())):
+        return list(regimes.values())
+    labelled.same_scale({**regimes, "payoff": payoff})
+    items = {name: value for name, value in (regimes | {"given": given}).items() if getattr(value, "ndim", 1) == 2}
+    labelled.same_rows(items | {"budget": budget}, align=False)
+    shape = relation.shape if isinstance(relation, Relation) else None
+    if shape is None and not (isinstance(payoff, str) or callable(payoff)):
+        table = _inputs.tensor("payoff", labelled.matrix("payoff", payoff))
+        shape = (table.shape[-2], table.shape[-1]) if table.ndim > 1 else None
+    return labelled.laws(regimes, shape)
+
+
 def with_marginals(
     mu0: Any,
     mu1: Any,
@@ -179,6 +203,7 @@ def with_marginals(
     constraints: Sequence[Constraint] = (),
 ) -> tuple[Query, Tensor, float]:
     """A query, its marginals (B,N) with their graph, and the mass that their rounding can misplace."""
+    mu0, mu1 = by_label({"mu0": mu0, "mu1": mu1}, payoff, relation, budget, given)
     (law0, rounding0), (law1, rounding1) = _inputs.marginal("mu0", mu0), _inputs.marginal("mu1", mu1)
     regimes, device = {"mu0": law0.shape, "mu1": law1.shape}, _inputs.device_of(mu0, mu1, payoff)
     query = Query(regimes, payoff, relation, budget, device, given, constraints)
@@ -189,8 +214,13 @@ def _states(given: Any, states: int) -> Tensor | None:
     """(...,K₀) booleans, from a state, several states or a mask."""
     if given is None:
         return None
-    found = _inputs.array("given", sorted(given) if isinstance(given, set | frozenset) else given)
+    entries = list(given.values()) if isinstance(given, Mapping) else labelled.of_units("given", given, states)
+    found = _inputs.array("given", sorted(given) if isinstance(given, set | frozenset) else entries)
+    if isinstance(given, Mapping) and found.dtype != bool:
+        raise InputError("given is a dict of numbers. Pass a list of states, or a dict from states to booleans.")
     if found.dtype == bool:
+        if labelled.is_labelled(given):
+            found = np.asarray(labelled.per_state("given", given, states, complete=False), bool)
         if found.shape[-1:] != (states,):
             raise InputError(f"given is a mask of shape {found.shape}. Pass ({states},) or (B,{states}).")
         mask = found.copy()

@@ -179,7 +179,7 @@ def _join(net: Network, tree: _Forest, cost: Ints, pending: Ints, low: int, seam
 
 
 @inlined
-def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: int, pivots: int) -> None:
+def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: int, reach: int, pivots: int) -> None:
     """Make `tree` an optimal basis, from stretches of `length` nodes and the feasible flow `pending`."""
     nodes = len(net.state)
     for node in range(nodes + 1):
@@ -194,12 +194,26 @@ def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: in
         for seam in range(length, nodes, 2 * length):
             low, high = seam - length, min(seam + length, nodes)
             _join(net, tree, cost, pending, low, seam, high)
-            radius, left, right = 32 + 4 * net.reach, seam, seam
+            radius, left, right = 32 + 4 * reach, seam, seam
             while left > low or right < high:  # what can improve is mostly near the seam
                 left, right = max(low, seam - radius), min(high, seam + radius)
                 pivots = _descend(net, tree, cost, low, net.first[left], net.first[right], pivots)
                 radius *= 4
         length *= 2
+
+
+@kernel
+def _flow_reach(net: Network, flow: Ints) -> int:
+    """The distance between its nodes within which a quarter of the flow stays."""
+    carried, total = np.zeros(len(net.state), np.int64), 0
+    for arc in range(len(flow)):
+        if flow[arc]:
+            carried[abs(np.int64(net.tail[arc]) - np.int64(net.head[arc]))] += flow[arc]
+            total += flow[arc]
+    reach = within = 0
+    while within + carried[reach] < total // 4:
+        within, reach = within + carried[reach], reach + 1
+    return reach
 
 
 @kernel
@@ -240,9 +254,13 @@ def both_ends(
         for arc in range(len(cost)):
             cost[arc] = np.rint(payoff[net.edge[arc]] * (-scale if end else scale))
             pending[arc] = feasible_flows[item, arc]
-        # Tied costs make long chains of pivots, which short stretches cut; otherwise seams cost more.
-        length = (32 + 4 * net.reach) * (1 if 4 * ties > len(cost) else 8)
-        _optimise(net, tree, cost, pending, length, pivots)
+        if net.along_edge:  # the further from the edge the mass lies, the less stretches gain
+            reach = _flow_reach(net, pending)
+            length = 32 + 8 * reach
+        else:  # tied costs make long chains of pivots, which short stretches cut; otherwise seams cost more
+            reach = net.reach
+            length = (32 + 4 * reach) * (1 if 4 * ties > len(cost) else 8)
+        _optimise(net, tree, cost, pending, length, reach, pivots)
         for node in range(nodes):
             if tree.parent[node] != nodes:
                 flows[item, end, net.edge[tree.arc[node]]] = tree.flow[node] * unit

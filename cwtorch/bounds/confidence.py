@@ -12,7 +12,7 @@ from torch import Tensor
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._flow import ROUNDING
 from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses
+from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses, by_label
 from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.calibration import Budget, clopper_pearson
 from cwtorch.bounds.relation import Relation
@@ -22,7 +22,6 @@ from cwtorch.errors import InputError, SolverError
 from cwtorch_kernels.dispatch import uncompiled
 
 METHODS = ("clopper-pearson", "hoeffding", "dual")
-_SCANNED_CELLS = 4_000_000  # for the payoff's range
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +34,8 @@ class ConfidenceBounds(Assumptions):
         vacuous: (...) True where the interval is just the payoff's range: the restrictions were rejected,
             or the states in `given` may have no mass.
         deficiency: (...) a 1 − α lower confidence limit for the Hall deficiency.
-        level: 1 − α − β, where β adds those of an outer relation and of a calibrated budget.
+        level: 1 − α − β, where β adds those of an outer relation and of a calibrated budget. NaN if the
+            relation's β is unknown, as a projected one's is, and no calibrated budget stands in for it.
     """
 
     lower: Tensor
@@ -93,6 +93,7 @@ def confidence_bounds(
     alpha, seed = _inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
     if method == "dual" and (given is not None or constraints):
         raise InputError("method is 'dual', which takes no given or constraints. Use 'clopper-pearson'.")
+    counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, payoff, relation, budget, given)
     samples = _inputs.counts("counts0", counts0), _inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
     device = _inputs.device_of(counts0, counts1, payoff)
@@ -113,7 +114,8 @@ def confidence_bounds(
         ends = np.where(informative[:, None], ends, _payoff_range(query, payoff))
     results = ends[:, 0], ends[:, 1], compatible, ~informative, solve.hall.deficiency
     lower, upper, passed, vacuous, deficiency = map(query.shaped, results)
-    level = 1 - alpha - beta
+    unproved = query.relation.caveat and not isinstance(budget, Budget) and (query.budgets < 1).any()
+    level = math.nan if unproved else 1 - alpha - beta
     return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, deficiency, level, method)
 
 
@@ -127,6 +129,7 @@ def compatibility(
     False
     """
     alpha = _inputs.probability("alpha", alpha, closed=False)
+    counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, "no-change", relation, budget)
     samples = _inputs.counts("counts0", counts0), _inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
     query = Query(regimes, "no-change", relation, 0.0, _inputs.device_of(counts0, counts1))
@@ -160,14 +163,15 @@ def _ratios(solve: Solver, counted: Flags) -> tuple[Floats, Flags, Flags]:
     shares, answer = solve(rows)
     compatible = answer.feasible.copy()
     solve.feasible = informative = compatible & (shares[:, 0] >= LEAST_GIVEN)
-    ends, size = np.zeros_like(shares), abs(payoff).max(-1, initial=0)
+    ends, sizes = np.zeros_like(shares), abs(payoff)
     for step in range(100):
         share = np.where(informative[:, None], (answer.flows * rows).sum(-1), 1)
         ratios = (answer.flows * payoff).sum(-1) / share
+        size = (answer.flows * sizes).sum(-1) / share
         if step and ((ends - ratios) * [1, -1] <= 1e-11 * size)[informative].all():
             return ends, compatible, informative
         ends = np.where(informative[:, None], ratios, 0)
-        _, answer = solve(payoff - ends[..., None] * rows)
+        _, answer = solve(payoff - ends[..., None] * rows, scale=abs(ends))
     raise SolverError("the conditional interval did not settle in 100 steps.")
 
 
@@ -181,18 +185,9 @@ def _dual(solve: Solver, samples: Sequence[Floats], alpha: float, seed: int) -> 
 
 
 def _payoff_range(query: Query, payoff: Any) -> Floats:
-    """(B,2) the least and greatest finite payoff in the rows of `given`, whatever the relation.
-
-    Of a very large table only the support and the first and last columns are read.
-    """
-    (k0, k1), support = query.shape, query.support
-    if k0 * k1 <= min(_SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff)):
-        rows, cols = np.divmod(np.arange(k0 * k1), k1)
-    else:
-        rows = np.concatenate([support.rows, np.tile(np.arange(k0), 2)])
-        cols = np.concatenate([support.cols, np.repeat([0, k1 - 1], k0)])
-    values = payoffs.evaluate(payoff, rows, cols, query.shape, query.device, finite=False).detach().numpy()
-    kept = np.isfinite(values) & (True if query.given is None else query.given.numpy()[..., rows])
+    """(B,2) the least and greatest finite payoff in the rows of `given`, whatever the relation."""
+    most = min(payoffs.SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff))
+    values, kept = payoffs.finite_values(payoff, query.support, query.given, query.device, most)
     ends = np.stack([np.where(kept, values, math.inf).min(-1), np.where(kept, values, -math.inf).max(-1)], -1)
-    ends = np.where(kept.any(-1)[..., None], ends, [-math.inf, math.inf])
+    ends = np.where(kept.any(-1, keepdims=True), ends, [-math.inf, math.inf])
     return np.broadcast_to(ends, (*query.batch, 2)).reshape(-1, 2)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from cwtorch.bounds._query import budget_masses
+from cwtorch.bounds._query import budget_masses, by_label
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import sharp_bounds
@@ -65,6 +65,7 @@ def budget_curve(
     >>> curve.lower.numpy().round(6).tolist()
     [0.55, 0.5]
     """
+    mu0, mu1 = by_label({"mu0": mu0, "mu1": mu1}, payoff, relation)
     free = sharp_bounds(mu0, mu1, payoff, given=given)
     if free.lower.ndim:
         raise InputError("a budget curve is of one program, and this is a batch. Pass one item at a time.")

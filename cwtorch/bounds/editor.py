@@ -10,11 +10,13 @@ import torch
 from cwtorch.bounds import _inputs, payoffs
 from cwtorch.bounds._certificate import TOLERANCE
 from cwtorch.bounds._inputs import Floats
-from cwtorch.bounds.calibration import clopper_pearson
+from cwtorch.bounds.calibration import bounded_mean, clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
 from cwtorch.bounds.sharp import SharpBounds
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
+
+_INDICATOR = np.array([0.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class EditorCheck:
     Attributes:
         value: the mean payoff over the editor's pairs; over those with a `given` source, if there is one.
         standard_error: of `value`.
-        interval: a 1 − α interval for it: Clopper–Pearson if every payoff seen is 0 or 1, else Student's t.
+        interval: a 1 − α interval for it, at any sample size. It is Clopper–Pearson's if the payoff can take only
+            two values, and otherwise rests on the payoff's range, since a rare value need not have been seen.
         pairs: how many pairs `value` rests on.
         inside: whether `value` lies within the bounds.
         consistent: whether `interval` meets the bounds. If not, sampling error does not explain the miss.
@@ -79,16 +82,18 @@ def check_editor(
     if len(values) < 2:
         raise InputError(f"the query covers {len(values)} of the editor's pairs. Pass at least 2.")
 
-    value, error, (low, high) = _mean(values.detach().numpy(), alpha)
-    violation, _, violations = _mean(broken.astype(float), alpha)
-    slack = TOLERANCE * max(abs(lower), abs(upper), abs(values).max().item())
+    seen = values.detach().numpy()
+    value, error = float(seen.mean()), float(seen.std(ddof=1)) / math.sqrt(len(seen))
+    low, high = _interval(seen, _possible_values(payoff, bounds, seen), alpha)
+    violation, violations = float(broken.mean()), _interval(broken.astype(float), _INDICATOR, alpha)
+    below, above = (TOLERANCE * max(abs(end), float(abs(seen).mean())) for end in (lower, upper))
     return EditorCheck(
         value,
         error,
         (low, high),
         len(values),
-        inside=lower - slack <= value <= upper + slack,
-        consistent=low <= upper + slack and high >= lower - slack,
+        inside=lower - below <= value <= upper + above,
+        consistent=low <= upper + above and high >= lower - below,
         violation=violation,
         violation_interval=violations,
         within_budget=violations[0] <= bounds.budget.item(),
@@ -96,13 +101,24 @@ def check_editor(
     )
 
 
-def _mean(values: Floats, alpha: float) -> tuple[float, float, tuple[float, float]]:
-    from scipy.special import stdtrit
+def _possible_values(payoff: Any, bounds: SharpBounds | ConfidenceBounds, seen: Floats) -> Floats:
+    """What the payoff can be at a pair that the editor might make, inside the relation or not."""
+    named = payoffs.NAMED[payoff.replace("_", "-")] if isinstance(payoff, str) else payoff
+    shares = payoffs.improvement, payoffs.harm, payoffs.no_change
+    if isinstance(named, payoffs.transition) or any(named is share for share in shares):
+        return _INDICATOR
+    most = payoffs.SCANNED_CELLS if callable(named) else math.prod(bounds.relation.shape)
+    with torch.no_grad():
+        values, kept = payoffs.finite_values(payoff, bounds.relation, bounds.given, bounds.lower.device, most)
+    return np.concatenate([values[kept], seen])
 
-    count = len(values)
-    mean, error = float(values.mean()), float(values.std(ddof=1)) / math.sqrt(count)
-    if np.isin(values, (0, 1)).all():
-        low, high = clopper_pearson(values.sum(), count, alpha / 2)
+
+def _interval(seen: Floats, possible: Floats, alpha: float) -> tuple[float, float]:
+    least, most = float(possible.min()), float(possible.max())
+    if least == most:
+        return least, most
+    if ((possible == least) | (possible == most)).all():
+        low, high = map(float, clopper_pearson((seen == most).sum(), len(seen), alpha / 2))
     else:
-        low, high = mean + stdtrit(count - 1, alpha / 2) * error * np.array([1, -1])
-    return mean, error, (float(low), float(high))
+        low, high = bounded_mean((seen - least) / (most - least), alpha / 2)
+    return least * (1 - low) + most * low, least * (1 - high) + most * high

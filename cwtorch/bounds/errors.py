@@ -1,8 +1,8 @@
-"""The error for a program that no coupling satisfies."""
+"""The errors for a program that has no answer, or none that float64 can hold."""
 
 from collections.abc import Sequence
 
-from cwtorch.errors import InputError
+from cwtorch.errors import InputError, SolverError
 
 
 class InfeasibleError(InputError):
@@ -19,3 +19,7 @@ class InfeasibleError(InputError):
     ) -> None:
         super().__init__(message)
         self.deficiency, self.states, self.item = deficiency, list(states), item
+
+
+class PrecisionError(InputError, SolverError):
+    """Payoffs or weights span so many orders of magnitude that rounding would decide the result."""

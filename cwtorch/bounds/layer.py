@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cwtorch.bounds import _inputs
-from cwtorch.bounds._certificate import certify
+from cwtorch.bounds import _inputs, _precision
+from cwtorch.bounds._certificate import SIGNS, certify
 from cwtorch.bounds._program import Answer
 from cwtorch.bounds._query import Query, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
 from cwtorch.bounds._solve import Solver
@@ -132,6 +132,9 @@ class CouplingLayer(nn.Module):
         answer.flows[kept] = flows.detach().numpy()[:, None]
         answer.potentials[kept] = -duals.detach().numpy()[:, None]
         answer.prices[kept] = prices[0].detach().numpy()[:, None] if prices else 0
-        slope = cost.detach().numpy()[:, None] + answer.flows
-        certify(solver.program, slope * np.array([[1.0], [-1.0]]), answer, solver.shortfall, _TOLERANCE)
+        slopes = (cost.detach().numpy()[:, None] + answer.flows) * SIGNS[:, None]
+        proof = certify(solver.program, slopes, answer, solver.shortfall, _TOLERANCE)
+        if query.budgeted:  # its costs were not brought to one size
+            errors = solver.errors(slopes, answer, _precision.is_wide(proof, 1 / self.smoothing))
+            _precision.require(errors, proof, _TOLERANCE, 1 / self.smoothing)
         return torch.as_tensor(flows + (flows.clamp(min=0) - flows).detach())

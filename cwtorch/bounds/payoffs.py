@@ -7,13 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds._inputs import Ints, tensor
+from cwtorch import states
+from cwtorch.bounds._inputs import Flags, Floats, Ints, tensor
+from cwtorch.bounds.relation import Relation
 from cwtorch.checks import choice, whole_number
 from cwtorch.errors import InputError
 
 __all__ = ["change_in", "harm", "improvement", "mean_change", "no_change", "transition"]
 
 Payoff = Callable[[Tensor, Tensor], Tensor]
+
+SCANNED_CELLS = 4_000_000
+"""The largest table that is read whole to find a payoff's range."""
 
 
 def improvement(y0: Tensor, y1: Tensor) -> Tensor:
@@ -38,7 +43,7 @@ def mean_change(y0: Tensor, y1: Tensor) -> Tensor:
 
 def change_in(values: Any) -> Payoff:
     """E[v(Y₁) − v(Y₀)], for one value per state."""
-    scores = tensor("values", values).double()
+    scores = tensor("values", states.per_state("values", values)).double()
 
     def payoff(y0: Tensor, y1: Tensor) -> Tensor:
         if scores.ndim != 1 or (len(y0) and max(y0.max(), y1.max()) >= len(scores)):
@@ -90,7 +95,7 @@ def evaluate(
                 "Return one value per pair, as (E,) or (B,E)."
             )
     else:
-        values = tensor(name, payoff)
+        values = tensor(name, states.matrix(name, payoff))
         if values.shape[-2:] != shape:
             raise InputError(
                 f"{name} has shape {tuple(values.shape)}, but the regimes have {shape} states. "
@@ -107,3 +112,20 @@ def evaluate(
             "Pass finite values, and forbid a cell with a Relation, not with a large cost."
         )
     return values
+
+
+def finite_values(
+    payoff: Any, support: Relation, given: Tensor | None, device: torch.device, most: int = SCANNED_CELLS
+) -> tuple[Floats, Flags]:
+    """(...,X) the payoff whatever the relation, and flags on the values that are finite and in the rows of `given`.
+
+    Of a table of more than `most` cells, only `support` and the first and last columns are read.
+    """
+    k0, k1 = support.shape
+    if k0 * k1 <= most:
+        rows, cols = np.divmod(np.arange(k0 * k1), k1)
+    else:
+        rows = np.concatenate([support.rows, np.tile(np.arange(k0), 2)])
+        cols = np.concatenate([support.cols, np.repeat([0, k1 - 1], k0)])
+    values = evaluate(payoff, rows, cols, support.shape, device, finite=False).detach().numpy()
+    return values, np.isfinite(values) & (True if given is None else given.numpy(force=True)[..., rows])

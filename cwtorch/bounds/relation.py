@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwtorch import states as labelled
 from cwtorch.bounds._inputs import Ints, array, pairs, probability
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
@@ -70,7 +71,7 @@ class Relation:
     @classmethod
     def from_mask(cls, mask: Any, *, origin: str = "declared") -> Relation:
         """The cells where a (K₀, K₁) mask of booleans, or of 0 and 1, is true."""
-        cells = array("mask", mask)
+        cells = array("mask", labelled.matrix("mask", mask))
         if cells.ndim != 2 or not cells.size:
             raise InputError(f"mask has shape {cells.shape}. Pass a (K0, K1) matrix of booleans.")
         if cells.dtype != bool and not np.isin(cells, (0, 1)).all():

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwtorch import states
 from cwtorch.errors import InputError
 
 
@@ -42,7 +43,7 @@ def law(name: str, value: Any, like: Any = None) -> Tensor:
 
 def classes(name: str, value: Any, count: int, like: Tensor) -> Tensor:
     """Class numbers from 0 to `count` − 1, on the device of `like`."""
-    given = tensor(name, value, like).to(like.device)
+    given = tensor(name, states.of_units(name, value, count), like).to(like.device)
     bad = (given < 0) | (given >= count) | (given != given.floor())
     if bad.any():
         raise InputError(f"{name} holds {float(given[bad][0]):g}. Pass class numbers from 0 to {count - 1}.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cwtorch import states
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks
 from cwtorch.scm.noise import abduct_gumbel, abduct_normal, abduct_uniform
@@ -109,6 +110,8 @@ def race(p: Tensor, q: Tensor) -> Race:
 
 
 def _pair(p: Any, q: Any) -> tuple[Tensor, Tensor]:
+    states.same_scale({"p": p, "q": q})
+    p, q = states.laws({"p": p, "q": q})
     p, q = _checks.law("p", p, like=q), _checks.law("q", q, like=p)
     if p.shape[-1] != q.shape[-1]:
         raise InputError(f"p has {p.shape[-1]} classes and q has {q.shape[-1]}. Pass laws on the same ones.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.special import log_ndtr
 
+from cwtorch import states
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks
@@ -29,6 +30,7 @@ def abduct_uniform(p: Any, observed: Any, draws: int = 1, generator: torch.Gener
     Raises:
         InputError: `p` is no probability, or the observed class has none.
     """
+    p, observed = states.same_rows({"p": p, "observed": observed})
     p = _checks.tensor("p", p, like=observed)
     p = p.to(torch.promote_types(p.dtype, torch.float32))
     if not ((p >= 0) & (p <= 1)).all():
@@ -56,6 +58,9 @@ def abduct_gumbel(p: Any, observed: Any, draws: int = 1, generator: torch.Genera
     Raises:
         InputError: `p` is not probabilities, or the observed class has none.
     """
+    if getattr(p, "ndim", 1) == 2:
+        p, observed = states.same_rows({"p": p, "observed": observed})
+    (p,) = states.laws({"p": p})
     p, observed = _possible(_checks.law("p", p, like=observed), observed)
     won = observed[..., None] == torch.arange(p.shape[-1], device=p.device)
     log_p = torch.where(p > 0, torch.where(p > 0, p, 1).double().log(), -math.inf)
@@ -87,6 +92,9 @@ def abduct_normal(
     Raises:
         InputError: a score is not finite, the cutpoints decrease, or the observed class is empty.
     """
+    score, observed = states.same_rows({"score": score, "observed": observed})
+    if getattr(cutpoints, "ndim", 1) == 2:
+        states.same_rows({"score": score, "observed": observed, "cutpoints": cutpoints}, align=False)
     score = _checks.tensor("score", score, like=cutpoints)
     dtype = torch.promote_types(score.dtype, torch.float32)
     cuts = torch.atleast_1d(_checks.tensor("cutpoints", cutpoints, like=score))

@@ -35,9 +35,19 @@ def test_only_a_large_sample_shows_that_a_miss_is_real(copies, consistent):
 def test_the_condition_and_budget_of_the_bounds_apply():
     found = cw.confidence_bounds([55, 35, 10], [20, 50, 30], "mean-change", STEP, 0.1, given=[0])
     check = cw.check_editor(*features([[4, 3, 4], [0, 7, 0], [0, 0, 2]]), "mean-change", found)
-    changes = np.repeat([0, 1, 2], [4, 3, 4])
     assert (check.value, check.pairs, check.violation, check.within_budget) == (1, 11, 0.2, True)
-    assert check.interval == pytest.approx(tuple(stats.ttest_1samp(changes, 0).confidence_interval()))
+    assert check.interval[0] == pytest.approx(2 - check.interval[1]) and 0 < check.interval[0] < 0.5  # of 0 to 2
+
+
+def test_a_payoff_with_two_values_gets_a_binomial_interval():
+    check = cw.check_editor(*features([[7, 3, 0], [0] * 3, [0] * 3]), 5 * np.eye(3) - 2, bounds())
+    assert check.interval == pytest.approx(5 * np.array(stats.binomtest(7, 10).proportion_ci()) - 2)
+
+
+def test_a_huge_end_does_not_excuse_a_miss_at_the_other():
+    payoff = np.array([[0, 1, 1], [0, 0, 1], [1e18, 0, 0]])
+    check = cw.check_editor([0] * 500, [0] * 500, payoff, cw.sharp_bounds(MU0, MU1, payoff))
+    assert not check.inside
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,29 @@ def test_long_networks_equal_pot(kind, payoff, uniform):
     assert ends(cw.sharp_bounds(*program, relation)) == pytest.approx(ends(expected), abs=1e-11)
 
 
+@pytest.mark.parametrize("laws", ["equal", "close", "apart"])
+@pytest.mark.parametrize("kind", ["rising", "falling", "band"])
+def test_dense_relations_equal_pot_and_need_few_pivots(kind, laws):
+    """With laws that press against an edge of the relation, breadth-first order needs over 40 pivots a state."""
+    rng, states = np.random.default_rng(0), 260
+    relation = Relation.band(states, 60) if kind == "band" else Relation.monotone(states, increasing=kind == "rising")
+    steps = relation.cols - relation.rows
+    distance = 60 - steps if kind == "band" else abs(steps)
+    plan = rng.random(len(relation)) * (distance <= {"equal": 0, "close": 1, "apart": states}[laws])
+    mu0, mu1 = (np.bincount(index, plan / plan.sum(), states) for index in (relation.rows, relation.cols))
+    payoff, limit = rng.random((states, states)), None if laws == "apart" else 12 * states
+    expected = ends(cw.sharp_bounds(mu0, mu1, payoff, relation, solver="pot"))
+    assert ends(cw.sharp_bounds(mu0, mu1, payoff, relation, max_iterations=limit)) == pytest.approx(expected, abs=1e-11)
+    sampled = (mu0 * 1e5).round(), (mu1 * 1e5).round(), payoff, relation
+    assert ends(cw.confidence_bounds(*sampled)) == pytest.approx(ends(cw.confidence_bounds(*sampled, solver="pot")))
+
+
+def test_a_very_long_band_is_proved():
+    law = np.random.default_rng(0).dirichlet(np.ones(600_000))
+    bounds = cw.sharp_bounds(law, law, "mean-change", Relation.band(len(law), 1))
+    assert ends(bounds) == pytest.approx([0, 0], abs=1e-9)
+
+
 def test_a_payoff_function_sees_only_allowed_pairs():
     states, seen = 30_000, []
 

@@ -24,6 +24,7 @@ from cwtorch.errors import InputError
 __all__ = ["column", "find_column", "key", "missing", "numbers", "read_table", "some_rows"]
 
 _MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>"})
+_SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 _HEAD_ROWS = 100  # searched for the separator and the header
 _NUMBER = r"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+)(?:{mark}[0-9]*)?|{mark}[0-9]+)"
 _SPELLINGS = {
@@ -36,7 +37,7 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> pd.
     """Read a table whose cells are all stripped text, with `""` for an empty one.
 
     The suffix picks the format: `.parquet` or `.pq`, `.jsonl` or `.ndjson`, and otherwise UTF-8 text
-    separated by commas, semicolons, tabs or bars. Blank rows, and titles above the header, are left out.
+    separated by commas, semicolons, tabs or bars. Blank rows, titles above the header and totals below are left out.
     The index is each row's line in the file (its position from 1, for Parquet). `attrs["levels"]` holds
     the order of Parquet's ordered categorical columns. Its columns of bytes, such as images, are not loaded:
     their cells are empty, and `attrs["binary"]` names them.
@@ -266,4 +267,22 @@ def _delimited(path: Path, columns: Sequence[str]) -> pd.DataFrame:
         cells.extend([""] * (len(header) - len(cells)))
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header, dtype=str)
     table.attrs["separator"] = separator
+    while len(table) > 2 and _ends_with_summary(table):
+        table = table.iloc[:-1]
     return table.loc[:, (table.columns != "") | (table != "").any().to_numpy()]
+
+
+def _ends_with_summary(table: pd.DataFrame) -> bool:
+    """Whether the last row is a word such as Total, and then cells of which one is its column's sum or mean."""
+    filled = [(place, cell) for place, cell in enumerate(table.iloc[-1]) if cell]
+    place, label = filled[0]
+    if key(label).rstrip(":") not in _SUMMARIES or (table.iloc[:, place] == label).sum() > 1:
+        return False
+    units = table[[key(cell).rstrip(":") not in _SUMMARIES for cell in table.iloc[:, place]]]
+    for mark in ".,":
+        for place, cell in filled[1:]:
+            values = pd.Series([_number(text, mark) for text in units.iloc[:, place]], dtype=float)
+            summary = values.mean() if key(label).startswith(("mean", "average")) else values.sum()
+            if np.isclose(_number(cell, mark), summary, rtol=0.01, atol=0):
+                return True
+    return False

@@ -15,6 +15,7 @@ SAVED = {
     "thousands": 'id,arm,dose\n007,None,1.5\n008,b,#N/A\n009,b,"1,200.25"\n',
     "sep line": "sep=;\n" + PLAIN.replace(",", ";"),
     "padding": ' ID , Arm,DOSE ,\n 007, "None", 1.5,\n,,,\n008,b\n   \n009,b,"1200.25"  \n\n',
+    "totals": PLAIN + "Total:,,1201.75\nAverage,,600.9\n",
     "titles": "Trial 7; final,,\nExported,today\n\n" + PLAIN,
 }
 
@@ -88,3 +89,9 @@ def test_public_tables(data):
     for name in expected:
         np.testing.assert_allclose(tables.numbers(wines, name), expected[name], rtol=1e-14)
     assert tables.missing(tables.read_table(data / "tables/penguins.csv")["sex"]).sum() == 11
+
+
+@pytest.mark.parametrize("rows", ["Partial,1\nNone,2\nTotal,9", "Total,1\nPartial,2\nTotal,3"])
+def test_a_level_named_total_is_a_row(tmp_path, rows):
+    (tmp_path / "table.csv").write_text(f"resection,days\n{rows}")
+    assert len(tables.read_table(tmp_path / "table.csv")) == 3

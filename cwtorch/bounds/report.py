@@ -17,7 +17,7 @@ from cwtorch.bounds.sharp import sharp_bounds
 from cwtorch.bounds.trial import Trial
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
-from cwtorch.storage import atomic
+from cwtorch.io.outputs import save_figure
 
 _QUERIES = {
     "improvement": "the share of units whose outcome is higher under {1} than under {0}",
@@ -177,8 +177,6 @@ class Report:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(10, 4), layout="constrained")
-        kind = path.suffix.lower().removeprefix(".")
-        choice("the suffix of --plot", kind, ("png", "svg", "pdf"))
         left, right = figure.subplots(1, 2)
         states = np.arange(len(self.trial.levels))
         bars = [left.bar(states + 0.4 * k - 0.2, self.laws[k], 0.4, color=("0.6", "C2")[k]) for k in (0, 1)]
@@ -196,5 +194,4 @@ class Report:
             budget_curve(self.laws[0], self.laws[1], self.payoff, self.relation, given=self.given).plot(right)
         right.legend()
         figure.suptitle(textwrap.fill(self.question(), 100), parse_math=False)
-        with atomic(path) as draft:
-            figure.savefig(draft, format=kind, dpi=150)
+        save_figure(figure, path, dpi=150)

@@ -154,7 +154,9 @@ def _numeric(table: pd.DataFrame, outcome: str) -> tuple[list[str], Floats, Ints
     except InputError as error:
         raise InputError(f"{error} If they are levels, {remedy}") from error
     values = np.unique(numbers)
-    if len(values) > 1 and (values == np.floor(values)).all() and abs(values).max() < 2**53:
+    if len(values) == 1:  # with no second level, every interval would be a point
+        raise InputError(f"column {cells.name!r} is {values[0]:.15g} in every row. If it has other levels, {remedy}")
+    if (values == np.floor(values)).all() and abs(values).max() < 2**53:
         # A grade that nobody got is still a level, and a step of the scale.
         step = np.gcd.reduce(np.diff(values).astype(np.int64))
         if np.ptp(values) / step < 2 * len(values):

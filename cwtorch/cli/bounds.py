@@ -31,7 +31,12 @@ def bounds(
     """Bound the share of a trial's units that the treatment helps or harms."""
     from cwtorch.bounds.report import Report
     from cwtorch.bounds.trial import read_trial
+    from cwtorch.checks import choice
+    from cwtorch.io.outputs import check_output, is_figure
 
+    if plot:
+        choice("the suffix of --plot", plot.suffix[1:].lower(), ("png", "svg", "pdf"))
+        check_output(plot, is_figure, inputs=[table])
     trial = read_trial(table, treatment, outcome, _levels(order), control, treated)
     report = Report(trial, query, relation, budget, _levels(given), alpha, method, seed)
     if plot:

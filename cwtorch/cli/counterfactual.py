@@ -31,17 +31,20 @@ def counterfactual(
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
-    from cwtorch import storage, tables
+    from cwtorch import tables
     from cwtorch.bounds.report import parse_relation
     from cwtorch.checks import choice
-    from cwtorch.scm import CausalModel, report
+    from cwtorch.io.outputs import check_output, is_figure, save_figure, saved
+    from cwtorch.scm import CausalModel, report, saving
     from cwtorch.scm.spec import read_spec
 
     for path, suffixes in (out, (".csv", ".parquet")), (plot, (".png", ".svg", ".pdf")):
         if path:
             choice(f"the suffix of {path}", path.suffix.lower(), suffixes)
-    if clash := [p for p in (out, plot, save) if p and p.resolve() in (table.resolve(), model.resolve())]:
-        raise InputError(f"{clash[0]} is an input. Write to another file.")
+    taken = [table, model]
+    for path, is_ours in (out, report.is_answer_table), (plot, is_figure), (save, saved(saving.KIND)):
+        if path:
+            taken.append(check_output(path, is_ours, inputs=taken))
     declared = model.suffix.lower() == ".toml"
     causal = CausalModel(read_spec(model), device) if declared else CausalModel.load(model, device)
     settings, restrictions = _pairs("--do", do, causal), _pairs("--relation", relation or [], causal)
@@ -63,8 +66,7 @@ def counterfactual(
     if out:
         report.write_table(answer, out)
     if plot:
-        with storage.atomic(plot) as draft:
-            answer.plot().savefig(draft, format=plot.suffix[1:].lower(), dpi=150)
+        save_figure(answer.plot(), plot, dpi=150)
     typer.echo(report.as_text(answer))
     if dropped := len(rows) - len(answer.index):
         typer.echo(f"Incomplete rows left out: {dropped:,}.")

@@ -1,7 +1,7 @@
 """A table's columns, with the user's own labels and units, as the numbers that a mechanism sees."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unicodedata import normalize
@@ -102,7 +102,7 @@ def declared_levels(levels: Any) -> tuple[Hashable, ...] | None:
     """The `levels` argument of a node, checked."""
     if levels is None:
         return None
-    if isinstance(levels, str | set | frozenset) or not isinstance(levels, Iterable):
+    if isinstance(levels, str | set | frozenset | Mapping) or not isinstance(levels, Iterable):
         raise InputError(f"levels is {levels!r}. Pass a list of labels, lowest first if they have an order.")
     labels = tuple(levels.tolist() if hasattr(levels, "tolist") else levels)
     labels = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
@@ -134,7 +134,7 @@ def found_levels(table: pd.DataFrame, name: str, ordered: bool) -> tuple[Hashabl
             f"column {name!r} has {len(labels):,} levels, and the limit is {MAX_LEVELS}. "
             "Group them, or declare the node continuous."
         )
-    spellings = [_spelling(label) for label in labels]
+    spellings = [_spelling(label.rstrip(".,;:") if isinstance(label, str) else label) for label in labels]
     if alike := [label for label, text in zip(labels, spellings, strict=True) if spellings.count(text) > 1]:
         raise InputError(
             f"column {name!r} has the labels {listed(alike)}, which differ only in spelling. "

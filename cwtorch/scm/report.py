@@ -5,9 +5,12 @@ from pathlib import Path
 import pandas as pd
 
 from cwtorch.bounds.report import printable
+from cwtorch.io.outputs import replacing
 from cwtorch.scm.answers import Answer, DiscreteAnswer
 from cwtorch.scm.columns import listed
-from cwtorch.storage import atomic
+
+_COLUMNS = {"row", "node", "level", "factual", "estimate", "error", "credible_low", "credible_high", "extrapolated"}
+_OPTIONAL_COLUMNS = {"bound_low", "bound_high", "std", "feasible", "deficiency", "violation"}
 
 
 def as_text(answer: Answer) -> str:
@@ -49,6 +52,21 @@ def as_text(answer: Answer) -> str:
     return "\n".join([*lines, f"Rows: {count:,}, of which {marked:,} lie far outside the training data."])
 
 
+def is_answer_table(path: Path) -> bool:
+    """Whether a file has the columns that `write_table` writes, and none that a user has added."""
+    if path.suffix.lower() == ".csv":
+        with path.open(encoding="utf-8", errors="replace") as file:
+            columns = file.readline(1000).rstrip("\n").split(",")
+    else:
+        import pyarrow.parquet as pq
+
+        try:
+            columns = pq.read_schema(path).names
+        except ValueError:
+            return False
+    return set(columns) - _OPTIONAL_COLUMNS == _COLUMNS
+
+
 def write_table(answer: Answer, path: Path) -> None:
     """Parquet or CSV, by the suffix. In CSV, a label that a spreadsheet would run gets a leading apostrophe."""
     frame, csv = answer.to_frame(), path.suffix.lower() == ".csv"
@@ -56,5 +74,5 @@ def write_table(answer: Answer, path: Path) -> None:
         texts = frame[name].astype("string")
         risky = texts.str.match(r"[=+\-@\t\r]") & pd.to_numeric(texts, errors="coerce").isna()
         frame[name] = texts.mask(risky.fillna(False), "'" + texts) if csv else texts
-    with atomic(path) as draft:
+    with replacing(path, is_answer_table) as draft:
         (frame.to_csv if csv else frame.to_parquet)(draft, index=False)

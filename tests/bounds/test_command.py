@@ -129,3 +129,21 @@ def test_labels_stay_text_in_plots_and_terminals(cli, trial, tmp_path):
 def test_bad_input(cli, trial, rows, options, message):
     code, out, err = cli("bounds", *trial(*rows), *options)
     assert (code, out) == (2, "") and message in err
+
+
+def test_a_plot_replaces_only_an_earlier_plot(cli, trial, tmp_path):
+    arguments, picture = trial("0,1", "0,2", "1,2"), tmp_path / "scan.svg"
+    picture.write_text("<svg/>")
+    assert cli("bounds", *arguments, "--plot", picture)[0] == 2 and picture.read_text() == "<svg/>"
+    picture.unlink()
+    picture.symlink_to(arguments[0])
+    assert "an input" in cli("bounds", *arguments, "--plot", picture)[2]
+    picture.unlink()
+    assert [cli("bounds", *arguments, "--plot", picture)[0] for _ in range(2)] == [0, 0]
+
+
+def test_an_outcome_that_never_varies_is_not_declared_constant(cli, trial):
+    arguments = trial("0,0", "0,0", "1,0", "1,0")
+    code, _, error = cli("bounds", *arguments)
+    assert code == 2 and "--order" in error
+    assert result(cli, *arguments, "--order", "0,1")["confidence"]["upper"] > 0.5

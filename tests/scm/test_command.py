@@ -78,7 +78,7 @@ def test_labels_stay_text(run):
         (("", ""), ["--do", "grade=top"], "'grade' to 'top'"),
         (("", ""), ["--do", "dose=2"], "once for each name"),
         (("", ""), ["--row", "1"], "2 to 61"),
-        (("", ""), ["--out", "table.csv"], "is an input"),
+        (("", ""), ["--out", "table.csv"], "is also an input"),
         (("", ""), ["--out", "out.xlsx"], "'.csv'"),
         (("", ""), ["--relation", "grade=up"], "band:W"),
     ],
@@ -97,3 +97,21 @@ def test_the_wine_example(cli, data, tmp_path):
     quality = pd.read_csv(tmp_path / "out.csv").query("node == 'quality'")
     gain = (quality["estimate"] * (quality["level"] - quality["factual"])).groupby(quality["row"]).sum()
     assert 0.15 < gain.mean() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("option", "name"), [("--out", "a.csv"), ("--out", "a.parquet"), ("--plot", "a.svg"), ("--save", "a.safetensors")]
+)
+def test_an_output_replaces_only_an_earlier_one(run, option, name):
+    Path(name).write_text("row,node,notes\n")
+    code, _, error = run("--do", "dose=1", option, name)
+    assert code == 2 and "left alone" in error and Path(name).read_text() == "row,node,notes\n"
+    Path(name).unlink()
+    assert run("--do", "dose=1", "--row", 3, option, name)[0] == run("--do", "dose=2", "--row", 3, option, name)[0] == 0
+
+
+def test_two_outputs_cannot_share_a_file_and_an_added_column_is_kept(run):
+    assert run("--do", "dose=1", "--out", "a.csv", "--save", "a.csv")[0] == 2 and not Path("a.csv").exists()
+    run("--do", "dose=1", "--out", "a.csv")
+    pd.read_csv("a.csv").assign(checked=True).to_csv("a.csv", index=False)
+    assert run("--do", "dose=2", "--out", "a.csv")[0] == 2 and pd.read_csv("a.csv")["checked"].all()

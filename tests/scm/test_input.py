@@ -159,6 +159,8 @@ def test_penguins(data):
         (lambda: fit(scm.Ordinal(["x"], LEVELS), [1, 2], ["low", "hihg"]), r"'y', row 1 \('hihg'\)"),
         (lambda: fit(scm.Nominal(["x"]), [1, 2], ["a", None]), "'y', row 1.*missing"),
         (lambda: fit(scm.Nominal(["x"]), [1, 2], ["male", "Male"]), "only in spelling"),
+        (lambda: fit(scm.Nominal(["x"]), [1, 2], ["male", "male."]), "only in spelling"),
+        (lambda: scm.Ordinal(["x"], {"high": 1, "low": 0}), "lowest first"),
         (lambda: fit(scm.Nominal(["x"]), range(101), range(101)), "limit is 100"),
         (lambda: fit(scm.Binary(["x"]), [1, 2, 3], [1, 2, 3]), "binary column 'y'"),
         (lambda: fit(scm.Binary(["x"]), [1, 2], [1, 1]), "only the level 1"),

@@ -12,7 +12,7 @@ from cwtorch.audit.images import may_sync, working_dtype
 from cwtorch.audit.reasons import Reason
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
-from cwtorch_kernels.dispatch import recorded, transformed
+from cwtorch_kernels.dispatch import Launches, recorded, transformed
 from cwtorch_kernels.select.fields import Packed, Selection
 from cwtorch_kernels.select.op import Evidence, Tally, add_to_totals, select_witness
 
@@ -78,7 +78,8 @@ class Verdict:
             """A kernel's results share one allocation, and become tensors only when they are read."""
             if name not in _SELECTED:
                 raise AttributeError(f"a verdict has no {name!r}")
-            return getattr(self._selection, name)
+            tensor = vars(self)[name] = getattr(self._selection, name)
+            return tensor
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -193,10 +194,15 @@ def decide(
     return Verdict.from_selection(selection, threshold=threshold, asked=asked, diagnostics=diagnostics, **grades)
 
 
-def reasons_on_host(verdict: Verdict) -> bytes:
-    """`verdict.reason`, by the cheapest route."""
-    selection: Packed | None = vars(verdict).get("_selection")
-    return bytes(verdict.reason.tolist()) if selection is None else selection.reason_codes()
+def reasons_of(evidence: Evidence, *, launches: Launches | None = None) -> Selection:
+    """A selection of which only `reason` matters."""
+    return select_witness(evidence, allowed=None, threshold=0.0, exceptions=0, diagnostics=False, launches=launches)
+
+
+def reason_codes(found: Verdict | Selection) -> bytes:
+    """Each pair's reason, on the host."""
+    packed = getattr(found, "_selection", found)
+    return packed.reason_codes() if isinstance(packed, Packed) else bytes(found.reason.tolist())
 
 
 def certify(
@@ -240,7 +246,7 @@ def certify(
         flags = _flags("active", active, costs, roles)[:, None]
         evidence = Evidence(costs, flags.to(costs.dtype), pixels=flags.sum(2, True, dtype=torch.int32), area=roles)
     verdict = decide(evidence, allowed=allowed, threshold=threshold, exceptions=exceptions, diagnostics=diagnostics)
-    if may_sync(sync, costs) and Reason.OUT_OF_RANGE in reasons_on_host(verdict):
+    if may_sync(sync, costs) and Reason.OUT_OF_RANGE in reason_codes(verdict):
         negative = (costs < 0) & costs.isfinite() & (True if active is None else active[:, None])
         place = tuple(negative.nonzero()[0].tolist())
         raise InputError(f"costs{list(place)} is negative: {costs[place]:g}. Pass distances, which are 0 or more.")

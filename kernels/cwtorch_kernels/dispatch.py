@@ -11,6 +11,8 @@ several threads and streams at once. With neither function, and on other devices
 """
 
 import inspect
+import os
+import shutil
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial, wraps
@@ -92,7 +94,10 @@ def member_strides(members: Tensor | None) -> tuple[int, ...]:
 def has_triton() -> bool:
     """Whether Triton can launch kernels here. If not, this warns, once."""
     try:
-        import_module("triton").runtime.driver.active.get_current_target()  # builds its driver with the C compiler
+        driver = import_module("triton").runtime.driver
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):  # each new kernel may need one
+            raise RuntimeError("failed to find C compiler")
+        driver.active.get_current_target()  # which builds the driver
     except Exception as error:  # a missing package, compiler, header or library each raise their own kind
         warnings.warn(
             f"cwtorch runs plain torch on this GPU, which is slower, because Triton cannot be used ({error}). "

@@ -137,8 +137,10 @@ def test_a_verdict_outlives_later_calls_and_can_be_stored(device):
     audit(PICTURE.to(device), OTHER.to(device))
     assert verdict.accepted.all() and not verdict.blocked.any()
     assert_same(pickle.loads(pickle.dumps(verdict)), verdict)
-    torch.save({"grade": verdict.grade, "accepted": verdict.accepted}, file)
-    assert torch.load(io.BytesIO(file.getvalue()))["accepted"].all()
+    fields = {name: getattr(verdict, name) for name in ("grade", "witness", "accepted", "certificate")}
+    as_on_a_gpu = {name: verdict._selection.storage_slice(name) for name in fields}
+    torch.save([fields, as_on_a_gpu], file)
+    torch.testing.assert_close(torch.load(io.BytesIO(file.getvalue())), [fields, fields])
 
 
 def test_a_setting_takes_effect_at_once_and_is_checked():

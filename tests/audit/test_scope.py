@@ -37,7 +37,7 @@ def test_each_shift_is_judged_on_the_pixels_that_it_knows(moves, loss, labelled,
         expected = torch.tensor(oracles.regional_costs(edited, witness[:, None], weights, loss, unseen)[:, 0]).float()
         torch.testing.assert_close(costs[:, q], expected)
         shares.append((~unseen).float().mean((1, 2)))
-        grades.append(torch.where(shares[-1] >= 1 / 32, expected.amax(1), math.inf))
+        grades.append(torch.where((~unseen).sum((1, 2)) >= 10 * 14 // 32, expected.amax(1), math.inf))
     grade, witness = torch.stack(grades, 1).min(1)
     torch.testing.assert_close(verdict.grade.cpu(), grade)
     audited = torch.stack(shares, 1).gather(1, witness[:, None])[:, 0]

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from cwtorch.audit.explain.explanation import Explanation, Scene, explain_table
 from cwtorch.audit.losses.base import pooled
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
-from cwtorch.audit.verdict import Verdict, decide, reasons_on_host
+from cwtorch.audit.verdict import Verdict, decide, reason_codes, reasons_of
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
 from cwtorch_kernels.dispatch import Launches
@@ -30,8 +31,7 @@ CHUNK_CELLS = 1 << 26
 """A batch is audited in parts of at most this many costs, and one pair may not have more."""
 CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
 """The same for values of the edit, where images are rendered. One larger pair still goes through."""
-REFUSED = (Reason.OUT_OF_RANGE, Reason.RANGE_TOO_WIDE, Reason.NEGATIVE_COST, Reason.UNKNOWN_ACTION)
-"""These are mistakes in a call, not findings about an edit, so they raise wherever values may be read."""
+_NO_COSTS = (Reason.OUT_OF_RANGE, Reason.RANGE_TOO_WIDE, Reason.NEGATIVE_COST)
 
 
 class Evaluator(ABC):
@@ -89,7 +89,7 @@ class Evaluator(ABC):
         else:
             verdict = self.verdict(batch, request)
         if sync and images.may_sync(sync, batch.edited):
-            self._refuse_mistakes(batch, verdict)
+            self._refuse_mistakes(batch, reason_codes(verdict))
         return verdict
 
     def parts(self, batch: PairBatch) -> Iterator[tuple[slice, "Evaluator", PairBatch]]:
@@ -104,19 +104,18 @@ class Evaluator(ABC):
     def costs(self, batch: PairBatch, *, sync: bool) -> Tensor:
         """The whole table (B,Q,M). A pair that `audit` would refuse raises, or without `sync` gets NaN."""
         evidence = self.evidence(batch)
-        with torch.no_grad():
-            verdict = self._decide(evidence, batch, Request())
+        found = reasons_of(evidence, launches=self.launches("reasons"))
         if images.may_sync(sync, batch.edited):
-            self._refuse_mistakes(batch, verdict)
+            self._refuse_mistakes(batch, reason_codes(found))
             return evidence.costs
-        refused = torch.stack([verdict.reason == int(reason) for reason in REFUSED]).any(0)
+        refused = reduce(torch.logical_or, [found.reason == int(reason) for reason in _NO_COSTS])
         return torch.where(refused[:, None, None], torch.nan, evidence.costs)
 
     def explain(self, batch: PairBatch, threshold: float) -> Explanation:
         """Why the one pair of `batch` is accepted or rejected."""
         evidence, exceptions = self.evidence(batch), self.settings.exceptions
         verdict = self._decide(evidence, batch, Request(threshold, diagnostics=True))
-        self._refuse_mistakes(batch, verdict)
+        self._refuse_mistakes(batch, reason_codes(verdict))
         scope = self.scope(batch)
         usable = self.usable(scope)[0]
         costs = torch.where(usable[:, None] | ~usable.any(), evidence.costs[0], torch.inf).cpu()
@@ -167,11 +166,11 @@ class Evaluator(ABC):
         return self._launches.get(key) or self._launches.setdefault(key, {})
 
     def _evidence(
-        self, costs: Tensor, scope: Scope, batch: PairBatch, check_range: bool, reasons: Tensor | None = None
+        self, costs: Tensor, scope: Scope, *, source: Tensor | None = None, reasons: Tensor | None = None
     ) -> Evidence:
-        support = None if scope.pixels is None else scope.support
-        source = batch.source if check_range and self._miniature else None
-        area = self.size[0] * self.size[1]
+        """With `source`, the selection checks that the value range is not far too wide for it."""
+        support, area = None if scope.pixels is None else scope.support, self.size[0] * self.size[1]
+        source = source if self._miniature else None
         return Evidence(costs, support, scope.pixels, scope.least_pixels, area, reasons, source, self._miniature)
 
     def _decide(self, evidence: Evidence, batch: PairBatch, request: Request) -> Verdict:
@@ -196,10 +195,11 @@ class Evaluator(ABC):
         values = [thresholds[atlas.actions[owner]] for owner in atlas.owners]
         return torch.tensor(values, dtype=self.dtype, device=self.device)
 
-    def _refuse_mistakes(self, batch: PairBatch, verdict: Verdict) -> None:
-        codes, value_range = reasons_on_host(verdict), self.settings.value_range
+    def _refuse_mistakes(self, batch: PairBatch, codes: bytes) -> None:
+        """Raise for the reasons that are mistakes in a call, not findings about an edit."""
         if codes.count(0) == len(codes):
             return
+        value_range = self.settings.value_range
         if Reason.UNKNOWN_ACTION in codes:
             action_indices(batch.action, self.atlas.actions, len(codes), self.device)
         if (pair := codes.find(Reason.OUT_OF_RANGE)) >= 0:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.atlas.convex import Convex
+from cwtorch.atlas.domains import Array
 from cwtorch.atlas.rendering import scale_of
 from cwtorch.audit.evaluate import highlights
 from cwtorch.audit.evaluate import scope as scopes
@@ -19,7 +20,7 @@ from cwtorch.audit.losses import WitnessGroup
 from cwtorch.audit.programs import Programs, check_search, strata_of
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
-from cwtorch.audit.verdict import ConvexVerdict, Verdict
+from cwtorch.audit.verdict import ConvexVerdict, Verdict, decide, reason_codes
 from cwtorch_kernels.dispatch import recorded, uncompiled
 from cwtorch_kernels.gram.op import role_grams
 from cwtorch_kernels.inputs import Scope
@@ -40,9 +41,9 @@ class _Reduced(NamedTuple):
     """Each witness's own."""
     joined: Scope
     """With the weights of them all."""
-    usable: Any
-    """(B,Q) flags, on the host."""
-    reasons: Tensor
+    usable: Array
+    """(B,Q) flags."""
+    reasons: Array
 
 
 class ConvexEvaluator(RenderedEvaluator):
@@ -62,7 +63,8 @@ class ConvexEvaluator(RenderedEvaluator):
     def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
         """The costs at each witness's best parameters. Their gradients hold those parameters fixed."""
         reduced = self._reduce(batch, check_range)
-        return self._evidence_at(reduced.programs.fit(), reduced, batch, check_range)
+        costs = self._costs_at(reduced.programs.fit(), reduced, batch)
+        return self._evidence(costs, reduced.joined, reasons=self._on_device(reduced.reasons))
 
     @uncompiled
     def verdict(self, batch: PairBatch, request: Request) -> Verdict:
@@ -77,7 +79,7 @@ class ConvexEvaluator(RenderedEvaluator):
         reduced, channels = self._reduce(batch, check_range=True), batch.edited.shape[1]
         fit = reduced.programs.fit(threshold, EXPLAINED_REPAIR_SOLVES)
         verdict = self._verdict_at(fit, reduced, batch, Request(threshold, diagnostics=True))
-        self._refuse_mistakes(batch, verdict)
+        self._refuse_mistakes(batch, reason_codes(verdict))
         why = explain_convex(
             reduced.programs, fit, verdict, atlas=self.atlas, channels=channels, **self._details(batch)
         )
@@ -89,8 +91,8 @@ class ConvexEvaluator(RenderedEvaluator):
     @torch.no_grad()
     def _reduce(self, batch: PairBatch, check_range: bool) -> _Reduced:
         scope, value_range = self.scope(batch), self.settings.value_range
-        reasons = batch.edited.new_zeros(len(batch.edited), dtype=torch.uint8)
-        reasons = self._range_reasons(batch, scope) if check_range else reasons
+        reasons = np.zeros(len(batch.edited), np.uint8)
+        reasons = self._range_reasons(batch, scope).cpu().numpy() if check_range else reasons
         own = [scopes.of_witness(scope, witness) for witness in range(len(self.atlas.names))]
         if not self.atlas.ignore_saturated:
             return self._programs(batch, own, scope, reasons)
@@ -102,11 +104,10 @@ class ConvexEvaluator(RenderedEvaluator):
         ]
         clipped = [in_edit | in_basis for in_basis in in_bases]
         reduced = self._programs(batch, *self._without(clipped, own, batch), reasons)
-        had_enough = self.usable(scope).any(1)
-        hidden = had_enough & (reasons == 0) & ~self._on_device(reduced.usable.any(1))
-        reasons = torch.where(hidden, int(Reason.SATURATED), reasons)
+        had_enough = self.usable(scope).any(1).cpu().numpy()
+        reasons[had_enough & (reasons == 0) & ~reduced.usable.any(1)] = Reason.SATURATED
         if not any(each.any() for each in clipped):
-            return reduced._replace(reasons=reasons)
+            return reduced
         parameters = self._on_device(reduced.programs.parameters(reduced.programs.fit().points))
         fitted = self.atlas.witnesses(batch.source, value_range, self.dtype, parameters)
         excused = [
@@ -114,7 +115,7 @@ class ConvexEvaluator(RenderedEvaluator):
             for pixels, witness, in_basis in zip(clipped, fitted, in_bases, strict=True)
         ]
         if all(map(torch.equal, clipped, excused)):
-            return reduced._replace(reasons=reasons)
+            return reduced
         return self._programs(batch, *self._without(excused, own, batch), reasons)
 
     def _without(self, pixels: list[Tensor], own: list[Scope], batch: PairBatch) -> tuple[list[Scope], Scope]:
@@ -127,7 +128,7 @@ class ConvexEvaluator(RenderedEvaluator):
         support, counts = (torch.cat([getattr(scope, name) for scope in own], 1) for name in ("support", "pixels"))
         return own, own[0]._replace(support=support, pixels=counts)
 
-    def _programs(self, batch: PairBatch, own: list[Scope], joined: Scope, reasons: Tensor) -> _Reduced:
+    def _programs(self, batch: PairBatch, own: list[Scope], joined: Scope, reasons: Array) -> _Reduced:
         edited, atlas, value_range = batch.edited, self.atlas, self.settings.value_range
         pairs, channels, count, roles = len(edited), edited.shape[1], len(own), len(batch.roles)
         strata, embeddings = atlas._memo.get(("strata", channels), lambda: strata_of(atlas, channels))
@@ -142,12 +143,15 @@ class ConvexEvaluator(RenderedEvaluator):
             else:
                 grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram.cpu().numpy()
 
-        support = joined.support.double().cpu().expand(pairs, -1, -1).numpy()
+        support = joined.support.cpu().numpy().astype(float)
+        support = support if len(support) == pairs else support.repeat(pairs, 0)
         active, divisors = np.any(support > 0, axis=1), channels * np.where(support > 0, support, 1)
         if support.shape[1] > 1:  # the solver takes one divisor for each role
             grams *= (divisors[:, :1] / divisors)[..., None, None, None]
-        usable = self.usable(joined).cpu().expand(pairs, -1).numpy()
-        grams[~usable & usable.any(1, keepdims=True)] = np.nan
+        usable = np.ones((pairs, count), bool)
+        if joined.pixels is not None:
+            usable &= self.usable(joined).cpu().numpy()
+            grams[~usable & usable.any(1, keepdims=True)] = np.nan
         allowed = self.allowed(batch)
         problem = Problem(
             grams=grams,
@@ -161,46 +165,41 @@ class ConvexEvaluator(RenderedEvaluator):
     def _on_device(self, array: Any, dtype: torch.dtype | None = None) -> Tensor:
         return torch.from_numpy(array).to(self.device, dtype)
 
-    def _evidence_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch, check_range: bool) -> Evidence:
+    def _costs_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch) -> Tensor:
         costs, value_range = self._on_device(fit.costs, self.dtype), self.settings.value_range
-        if recorded(batch.edited, batch.source):
-            parameters = self._on_device(reduced.programs.parameters(fit.points))
-            witnesses = self.atlas.witnesses(batch.source, value_range, self.dtype, parameters)
-            groups = (WitnessGroup(each.images, scope) for each, scope in zip(witnesses, reduced.scopes, strict=True))
-            rendered = self._scaled(self.settings.loss.costs(batch.edited, groups, value_range))
-            costs = torch.where(rendered.isfinite() & (costs > 0), costs + (rendered - rendered.detach()), costs)
-        return self._evidence(costs, reduced.joined, batch, check_range, reduced.reasons)
+        if not recorded(batch.edited, batch.source):
+            return costs
+        parameters = self._on_device(reduced.programs.parameters(fit.points))
+        witnesses = self.atlas.witnesses(batch.source, value_range, self.dtype, parameters)
+        groups = (WitnessGroup(each.images, scope) for each, scope in zip(witnesses, reduced.scopes, strict=True))
+        rendered = self._scaled(self.settings.loss.costs(batch.edited, groups, value_range))
+        return torch.where(rendered.isfinite() & (costs > 0), costs + (rendered - rendered.detach()), costs)
 
     def _verdict_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch, request: Request) -> ConvexVerdict:
-        """That of the table at the best parameters, with the fields that other parameters bear on replaced."""
-        evidence, programs = self._evidence_at(fit, reduced, batch, request.check_range), reduced.programs
-        unproved = self._on_device(_unproved(fit, programs.problem)) & (reduced.reasons == 0)
-        reasons = torch.where(unproved, int(Reason.UNPROVED), reduced.reasons)
-        plain = self._decide(evidence._replace(costs=evidence.costs.detach(), reasons=reasons), batch, request)
-        found = {field.name: getattr(plain, field.name) for field in fields(plain)}
-        found["certificate"] = self._on_device(
-            (fit.proofs & (programs.problem.allowed & reduced.usable)[..., None]).any(1)
+        """Decided on the host from the table at the best parameters, then moved to the images' device."""
+        programs, reasons = reduced.programs, reduced.reasons.copy()
+        reasons[_unproved(fit, programs.problem) & (reasons == 0)] = Reason.UNPROVED
+        evidence = self._evidence(
+            torch.from_numpy(fit.costs).to(self.dtype), reduced.joined, reasons=torch.from_numpy(reasons)
         )
-        if evidence.costs.requires_grad:
-            found["grade"] = self._attached(plain.grade, plain.witness, evidence.costs, fit)
-        if evidence.costs.requires_grad and plain.requested is not None:
-            found["requested"] = self._attached(plain.requested, plain.deciding_witness, evidence.costs, fit)
-        solved, found["repair_lower"] = plain.deciding_grade.isfinite(), None
-        if plain.repair is not None and plain.local is not None:
-            local = torch.where(plain.valid, self._on_device(fit.local, self.dtype), torch.inf)
-            # Rounding at the threshold must not make the repair number disagree with the verdict.
-            ends = self._on_device(fit.repairs)[:, :2].T.maximum(
-                torch.where(plain.accepted, 0, programs.exceptions + 1)
-            )
-            found["repair_lower"], found["repair"] = torch.where(solved, ends.minimum(plain.repair), fit.costs.shape[2])
-            found["local"] = local.minimum(plain.local)
-        parameters = self._on_device(programs.parameters(fit.points))
-        parameters = parameters.take_along_dim(plain.deciding_witness[:, None, None], 1)[:, 0]
-        bounds = self._on_device(np.where(programs.problem.allowed[..., None], fit.bounds, np.inf).min(1))
-        lower, upper = torch.where(plain.valid | unproved, bounds.T, torch.inf)
-        return ConvexVerdict(
-            **found, parameters=torch.where(solved[:, None], parameters, torch.nan), lower=lower, upper=upper
+        plain = decide(
+            Evidence(*(each.cpu() if isinstance(each, Tensor) else each for each in evidence)),  # type: ignore[arg-type]
+            allowed=None if batch.action is None else torch.from_numpy(programs.problem.allowed),
+            threshold=request.threshold,
+            exceptions=programs.exceptions,
+            diagnostics=request.diagnostics,
         )
+        found = {field.name: getattr(plain, field.name) for field in fields(plain)} | _fitted_fields(
+            plain, fit, reduced
+        )
+        if self.device.type != "cpu":
+            found = {name: each.to(self.device) if isinstance(each, Tensor) else each for name, each in found.items()}
+        if recorded(batch.edited, batch.source):
+            costs = self._costs_at(fit, reduced, batch)
+            for grade, witness in [("grade", "witness"), ("requested", "requested_witness")]:
+                if found[grade] is not None:
+                    found[grade] = self._attached(found[grade], found[witness], costs, fit)
+        return ConvexVerdict(**found)
 
     def _attached(self, grade: Tensor, witness: Tensor, costs: Tensor, fit: Fit) -> Tensor:
         """The envelope theorem: the gradient of a grade is the mixture of its roles', by their dual weights."""
@@ -209,7 +208,30 @@ class ConvexEvaluator(RenderedEvaluator):
         return torch.where(grade.isfinite(), grade + (mixed - mixed.detach()), grade)
 
 
-def _unproved(fit: Fit, problem: Problem) -> Any:
+def _fitted_fields(plain: Verdict, fit: Fit, reduced: _Reduced) -> dict[str, Tensor | None]:
+    """The fields that parameters other than the best bear on, and those that only a convex verdict has."""
+    programs, allowed = reduced.programs, reduced.programs.problem.allowed
+    solved, reason = np.isfinite(plain.deciding_grade.numpy()), plain.reason.numpy()
+    parameters = programs.parameters(fit.points)[np.arange(len(solved)), plain.deciding_witness.numpy()]
+    bounded = (reason == Reason.VALID) | (reason == Reason.UNPROVED)
+    bounds = np.where((allowed & bounded[:, None])[..., None], fit.bounds, np.inf).min(1)
+    found = {
+        "certificate": (fit.proofs & (allowed & reduced.usable)[..., None]).any(1),
+        "parameters": np.where(solved[:, None], parameters, np.nan),
+        "lower": bounds[:, 0],
+        "upper": bounds[:, 1],
+    }
+    if plain.repair is not None and plain.local is not None:
+        local = plain.local.numpy()
+        found["local"] = np.where(reason == Reason.VALID, np.minimum(fit.local.astype(local.dtype), local), local)
+        # Rounding at the threshold must not make the repair number disagree with the verdict.
+        ends = np.maximum(fit.repairs[:, :2].T, np.where(plain.accepted.numpy(), 0, programs.exceptions + 1))
+        ends = np.where(solved, np.minimum(ends, plain.repair.numpy()), fit.costs.shape[2])
+        found["repair_lower"], found["repair"] = ends
+    return {"repair_lower": None} | {name: torch.from_numpy(values) for name, values in found.items()}
+
+
+def _unproved(fit: Fit, problem: Problem) -> Array:
     """Pairs (B,) where a witness with an open gap could still be the best, overall or within the action."""
     found = np.zeros(len(fit.bounds), bool)
     for among in (np.ones_like(problem.allowed), problem.allowed):

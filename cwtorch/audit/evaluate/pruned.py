@@ -52,6 +52,8 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
 class PrunedEvaluator(FusedEvaluator):
     """Every field equals that of a full evaluation bit for bit, the choice of certificate aside."""
 
+    reads_every_cell = False
+
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         super().__init__(settings, batch)
         self._step = 2 * LEAST_SIDE if _role_height(batch) >= 2 * LEAST_SIDE else LEAST_SIDE
@@ -72,7 +74,7 @@ class PrunedEvaluator(FusedEvaluator):
         if self._looks_first and self._starts_like_noise(comparison):
             return super()._deciding_evidence(comparison, batch, request, allowed, launches)
         table, read = probe_costs(comparison, step=self._step, launches=kept("probe")), None
-        evidence = self._evidence(table, comparison.scope, batch, request.check_range)
+        evidence = self._evidence(table, comparison.scope, source=batch.source if request.check_range else None)
         for turn in range(ROUNDS):
             row_steps, read = plan_round(
                 evidence,

@@ -13,6 +13,7 @@ from cwtorch.audit.evaluate.batch import PairBatch
 from cwtorch.audit.evaluate.scope import of_witness
 from cwtorch.audit.losses import WitnessGroup
 from cwtorch.audit.reasons import Reason
+from cwtorch.audit.verdict import reasons_of
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.op import role_costs
@@ -36,18 +37,20 @@ class RenderedEvaluator(Evaluator):
             negative = (costs.detach() < 0).any((1, 2)).byte() * int(Reason.NEGATIVE_COST)
             reasons = negative if reasons is None else torch.where(reasons > 0, reasons, negative)
             costs = torch.where(costs < 0, torch.nan, costs)
-        return self._evidence(self._scaled(costs), scope, batch, check_range, reasons)
+        return self._evidence(self._scaled(costs), scope, reasons=reasons)
 
     def _scaled(self, costs: Tensor) -> Tensor:
         return costs if self.scales is None else costs / self.scales[:, None]
 
     def _range_reasons(self, batch: PairBatch, scope: Scope) -> Tensor:
-        """(B,): OUT_OF_RANGE or 0. The range is checked on the source, since a rendered witness may lie anywhere."""
+        """(B,): why a pair does not suit the range, or 0. The source is checked: a witness may lie anywhere."""
         unwarped = Scope(scope.layout, scope.keep, known=None, support=self.unmasked(batch).full[:, None])
         levels = images.levels(batch.edited, batch.source, self.settings.value_range)
         comparison = Comparison(batch.edited, Witnesses(batch.source), unwarped, "rmse", levels, check_range=True)
-        marked = role_costs(comparison, launches=self.launches("range")).detach() < 0
-        return marked.any((1, 2)).byte() * int(Reason.OUT_OF_RANGE)
+        launches = self.launches("range")
+        evidence = self._evidence(role_costs(comparison, launches=launches), unwarped, source=batch.source)
+        reasons = reasons_of(evidence, launches=launches).reason
+        return reasons.masked_fill(reasons == int(Reason.NOT_FINITE), 0)
 
     def _scoped(self, groups: Iterable[Witnesses], scope: Scope, batch: PairBatch) -> Iterator[WitnessGroup]:
         """The atlas's groups, checked, and cut into single witnesses where each has pixels of its own."""

@@ -39,8 +39,7 @@ def unmasked(
             )
         else:
             support, pixels = layout.area[:, None].to(dtype), layout.area[:, None]
-        least = (settings.min_audited * pixels.sum((1, 2))).clamp(min=_fewest_pixels(settings, size)).ceil().int()
-        full = support[:, 0]
+        full, least = support[:, 0], _least_pixels(pixels, settings.min_audited, size, is_whole=covered is None)
         if known is not None:
             support, pixels = weigh_roles(
                 layout, full=full, keep=covered, known=known, min_support=settings.min_support
@@ -52,8 +51,13 @@ def unmasked(
     return roles.memo.get((settings.atlas, size, device, dtype, settings.min_support, settings.min_audited), build)
 
 
-def _fewest_pixels(settings: Settings, size: tuple[int, int]) -> float:
-    return min(LEAST_PIXELS, size[0] * size[1] / LEAST_PIXELS) if settings.min_audited else 1
+def _least_pixels(pixels: Tensor, share: float, size: tuple[int, int], *, is_whole: bool) -> Tensor:
+    """(R,): the floor on a witness's pixels, for roles that cover `pixels` (R,1,P); if `is_whole`, the whole image."""
+    area = size[0] * size[1]
+    fewest = min(LEAST_PIXELS, area / LEAST_PIXELS) if share else 1
+    if is_whole:
+        return pixels.new_full((1,), int(max(share * area, fewest, 1)))
+    return (share * pixels.sum((1, 2))).clamp(min=max(fewest, 1)).int()
 
 
 def masked(base: Unmasked, free: Tensor, *, margin: int, min_support: float, launches: Launches | None = None) -> Scope:

@@ -1,5 +1,6 @@
 """The cost ops, and how a cost gets its gradient. `reference.py` describes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,12 @@ def role_costs(comparison: Comparison, *, launches: Launches | None = None) -> T
     """Costs (B,Q,M). `with_gradient` makes them, or one of each pair's, differentiable."""
     tensors, constants = flattened(comparison)
     return ROLE_COSTS(*tensors, **constants, check_range=comparison.check_range, launches=launches)
+
+
+def repeat_role_costs(comparison: Comparison, launches: Launches) -> Callable[[Tensor, Tensor], Tensor]:
+    """`role_costs` again, as `launches` has it, as a function of only the edits and the witnesses' images."""
+    launch, fixed = launches[ROLE_COSTS], flattened(comparison)[0][2:]
+    return lambda edited, images: launch(edited, images, *fixed)
 
 
 def probe_costs(comparison: Comparison, *, step: int, launches: Launches | None = None) -> Tensor:

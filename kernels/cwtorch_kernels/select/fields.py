@@ -1,8 +1,10 @@
 """The results of a selection, and how a kernel lays them out in one allocation."""
 
+import ctypes
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ VALID, NOT_FINITE, OUT_OF_RANGE, RANGE_TOO_WIDE, NOTHING_TO_AUDIT, UNKNOWN_ACTIO
 """The reasons that a selection finds by itself. A caller may bring higher ones."""
 TOTALS = ("count", "valid", "accepted", "local", "patchwork", "grade", "requested", "repair", "nothing_to_audit")
 """A metric's first sums. One for each role follows them."""
+_NUMPY = {getattr(torch, name): np.dtype(name) for name in ("bool", "uint8", "int64", "float32", "float64")}
 
 
 class Selection(NamedTuple):
@@ -82,19 +85,25 @@ class Packed:
         def __getattr__(self, name):
             if name not in Selection._fields:
                 raise AttributeError(name)
-            return self._field(name)
+            tensor = vars(self)[name] = self._field(name)
+            return tensor
 
     def _field(self, name: str) -> Tensor:
+        # Each has a storage of its own over the same memory: `torch.save` refuses views of one that differ in dtype.
+        offset, _, dtype, shape = self.packing.fields[name]
+        if self.block.is_cpu:
+            return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], self.block.numpy(), offset))
+        return self.storage_slice(name)
+
+    def storage_slice(self, name: str) -> Tensor:
+        """A field on any device."""
         offset, size, dtype, shape = self.packing.fields[name]
-        # A storage of its own over the same memory: `torch.save` refuses views of one storage that differ in dtype.
-        memory = self.block.untyped_storage()[offset : offset + size]
-        steps = (shape[1], 1) if len(shape) == 2 else (1,)
-        tensor = vars(self)[name] = self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape, steps)
-        return tensor
+        memory, steps = self.block.untyped_storage()[offset : offset + size], (shape[1], 1) if shape[1:] else (1,)
+        return self.block.new_empty(0, dtype=dtype).set_(memory, 0, shape, steps)
 
     def reason_codes(self) -> bytes:
         """`reason` on the host, by the cheapest route."""
         offset, size, _, _ = self.packing.fields["reason"]
         if self.block.is_cpu:
-            return self.block.numpy()[offset : offset + size].tobytes()
+            return ctypes.string_at(self.block.data_ptr() + offset, size)
         return self.block[offset : offset + size].cpu().numpy().tobytes()

@@ -1,5 +1,6 @@
 """The selection ops. `reference.py` describes them. They pass no gradient, and kernels give a `Packed` result."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -54,6 +55,16 @@ def select_witness(
         miniature=miniature,
         launches=launches,
     )
+
+
+def repeat_selection(
+    evidence: Evidence, *, allowed: Tensor | None, launches: Launches
+) -> Callable[[Tensor, Tensor], Selection]:
+    """`select_witness` again, as `launches` has it with no tally, as a function of only the costs and the sources."""
+    launch, fixed = launches[SELECT_WITNESS], (evidence.support, evidence.pixels, evidence.least_pixels, allowed, None)
+    if evidence.source is None:
+        return lambda costs, source: launch(costs, *fixed, None, None, None)
+    return lambda costs, source: launch(costs, *fixed, source, None, None)
 
 
 def add_to_totals(

@@ -191,7 +191,7 @@ ROW = "sources/0000.png,edits/0000.png"
         (f"source,edited\n{ROW}\n", ["--fail-under", "95"], "from 0 to 1"),
         (f"source,edited\n{ROW}\n", ["--auditor", "a"], "already fixes --threshold"),
         (f"source,edited\n{ROW}\n", ["--csv", "m.csv"], "also an input"),
-        (f"source,edited\n{ROW}\n", ["--csv", "nowhere/r.csv"], "no folder nowhere"),
+        (f"source,edited\n{ROW}\n", ["--csv", "nowhere/r.csv"], "folder nowhere does not exist"),
         (f"source,edited\n{ROW}\n", ["--device", "abacus"], "device 'abacus'"),
     ],
 )

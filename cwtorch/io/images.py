@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
@@ -76,12 +77,19 @@ def decode(data: bytearray) -> Decoded:
         pixels, lossy = _shown(picture, data), _is_lossy(_compression(picture), data)
     else:
         _check_size(header.width, header.height, header.num_frames)
-        # The fourth channel of a JPEG is black ink, not alpha.
-        mode = "RGB" if header.format == "jpeg" and header.num_channels == 4 else "UNCHANGED"
+        mode = "UNCHANGED"
+        if header.format == "jpeg" and header.num_channels == 4:  # the fourth is black ink, not alpha
+            mode = "RGB"
+        elif header.format == "png" and data.find(b"tRNS", 0, data.find(b"IDAT")) > 0:  # one colour may be transparent
+            mode = "GRAY_ALPHA" if header.num_channels < 3 else "RGB_ALPHA"
         decoder = getattr(decoders, f"decode_{header.format}")  # `decode_image` would work out the format again
         pixels = decoder(torch.frombuffer(data, dtype=torch.uint8), mode=mode, output_dtype="auto")
         lossy = _is_lossy(header.format, data)
     return Decoded(pixels[:-1], pixels[-1], lossy) if pixels.shape[0] in (2, 4) else Decoded(pixels, None, lossy)
+
+
+def is_opaque(alpha: Tensor | None) -> bool:
+    return alpha is None or bool(alpha.numpy().min() == torch.iinfo(alpha.dtype).max)
 
 
 def image(data: bytearray) -> Tensor:
@@ -91,8 +99,9 @@ def image(data: bytearray) -> Tensor:
     erases something black or white still does.
     """
     colour, alpha, _ = decode(data)
-    if alpha is None or alpha.numpy().min() == (full := torch.iinfo(colour.dtype).max):
+    if alpha is None or is_opaque(alpha):
         return colour
+    full = torch.iinfo(colour.dtype).max
     return torch.tensor((full + 1) / 2).lerp(colour.float(), alpha.float() / full).round().to(colour.dtype)
 
 
@@ -109,6 +118,15 @@ def labels(data: bytearray) -> Tensor:
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
         raise InputError("it holds fractions. Save label maps with one whole number per role.")
     return torch.from_numpy(values.astype(np.int32))
+
+
+def palette_indices(data: bytearray) -> NDArray[np.uint8] | None:
+    """(H,W), if the file has a palette."""
+    try:
+        picture = _opened(data)
+    except InputError:  # a format that only torchcodec reads
+        return None
+    return np.asarray(ImageOps.exif_transpose(picture)) if picture.mode == "P" else None
 
 
 def _check_size(width: int, height: int, frames: int) -> None:
@@ -147,7 +165,7 @@ def _shown(picture: ImageFile.ImageFile, data: bytearray) -> Tensor:
     if picture.mode.startswith("I"):
         values = np.asarray(picture)
         values = values.astype(np.uint16 if values.min() >= 0 and values.max() < 1 << 16 else np.int32)
-    elif picture.mode in ("L", "LA", "RGB", "RGBA", "F"):
+    elif picture.mode in ("L", "LA", "RGB", "RGBA", "F") and "transparency" not in picture.info:
         values = np.array(picture)
     else:
         in_colour = "RGBA" if picture.has_transparency_data else "RGB"

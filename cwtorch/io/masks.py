@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.io.images import decode
+from cwtorch.io.images import decode, is_opaque, palette_indices
 
 MARKS = ("white", "black", "alpha")
 FAINTEST = 0.02
@@ -29,12 +29,17 @@ def mask(data: bytearray, marks: str) -> Tensor:
             raise InputError("it has no alpha channel. Give the colour of the edited area, white or black.")
         return torch.from_numpy(_darker(alpha.numpy(), FAINTEST))
     values = np.ascontiguousarray(colour.numpy()).max(0)
+    if not values.any() and is_opaque(alpha) and (indices := palette_indices(data)) is not None:
+        values = indices  # flags that were saved in mode "P" with no palette, which leaves every colour black
     if values.dtype.kind == "f":
         if not np.isfinite(values).all():
             raise InputError("it holds NaN or infinity. Save masks with finite values.")
         values = values * 255 if values.max() <= 1 else values
-    if alpha is not None and (opacity := alpha.numpy()).min() < (full := np.iinfo(opacity.dtype).max):
-        unmarked = np.float32(0 if marks == "white" else full)  # what shows through a clear layer
+    if alpha is not None and not is_opaque(alpha):
+        opacity = alpha.numpy()
+        unmarked = np.float32(
+            0 if marks == "white" else np.iinfo(opacity.dtype).max
+        )  # what shows through a clear layer
         values = unmarked + (values - unmarked) * (opacity / np.float32(max(opacity.max(), 1)))
     cut = 0.5 if lossy and values.max() > NEARLY_ZERO else FAINTEST
     return torch.from_numpy(_brighter(values, cut) if marks == "white" else _darker(values, cut))

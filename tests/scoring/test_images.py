@@ -22,12 +22,15 @@ def test_all_public_files_equal_pillows_reading(data):
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)
         assert (ours.dtype == torch.uint16) == path.stem.endswith("16"), path.name
+        key = picture.info.pop("transparency", None) if picture.mode != "P" else None
         if picture.mode == "I;16":
-            np.testing.assert_array_equal(ours[0].numpy(), np.asarray(picture), path.name)
+            np.testing.assert_array_equal(
+                ours[0].numpy(), np.where(np.asarray(picture) == key, 32768, picture), path.name
+            )
             continue
-        if picture.mode != "P":
-            picture.info.pop("transparency", None)  # a key colour is shown as it is
         rgba = np.asarray(picture.convert("RGBA")) / 255
+        if key is not None:  # in these files the transparent colour is white, which Pillow does not always scale
+            rgba[..., 3] = rgba.min(2) < 1
         shown = rgba[..., :3] * rgba[..., 3:] + 128 / 255 * (1 - rgba[..., 3:])
         shares = ours.double().expand(3, -1, -1).permute(1, 2, 0).numpy() / torch.iinfo(ours.dtype).max
         assert np.abs(shares - shown).max() < (2 if ours.dtype == torch.uint16 else 0.51) / 255, path.name

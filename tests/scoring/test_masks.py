@@ -49,7 +49,7 @@ def test_other_depths_and_lossy_formats(save, suffix, dtype, white):
 
 
 @pytest.mark.parametrize("suffix", ["png", "gif", "bmp", "tif"])
-@pytest.mark.parametrize("palette", [[0, 0, 0, 1, 1, 1], [0, 0, 0, 128, 0, 0], [68, 1, 84, 253, 231, 37]])
+@pytest.mark.parametrize("palette", [[0, 0, 0, 1, 1, 1], [0, 0, 0, 128, 0, 0], [68, 1, 84, 253, 231, 37], [0] * 6])
 def test_palettes(save, suffix, palette):
     picture = Image.fromarray(levels(1, 0))
     picture.putpalette(palette)
@@ -76,6 +76,12 @@ PAINTED = {
 def test_brushes_and_layers(save, name, suffix):
     marks, pixels = PAINTED[name]
     np.testing.assert_array_equal(read(save(f"m.{suffix}", pixels, lossless=True, exact=True), marks), AREA)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "P"])
+def test_a_transparent_key_colour_marks_nothing(save, mode):
+    picture = Image.fromarray(levels(255, HIDDEN * 204)).convert(mode)
+    np.testing.assert_array_equal(read(save("m.png", picture, transparency=picture.getpixel((20, 14))), "white"), AREA)
 
 
 def test_the_tail_of_a_soft_mask_marks_nothing(save):

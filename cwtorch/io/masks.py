@@ -9,11 +9,11 @@ from torch import Tensor
 
 from cwtorch.errors import InputError
 from cwtorch.io.images import decode, is_opaque, palette_indices
+from cwtorch_kernels.scope.reference import FAINTEST_MARK
 
 MARKS = ("white", "black", "alpha")
-FAINTEST = 0.02
-"""The share of a mask's contrast that marks nothing. Colour conversions leave a black of 1 or a white of 254."""
 NEARLY_ZERO = 3
+"""Colour conversions leave a black of 1 or 2, and JPEG rounds a mask of 0 and 1 to as much."""
 PIE_SIDE = 512
 
 
@@ -21,13 +21,13 @@ def mask(data: bytearray, marks: str) -> Tensor:
     """Flags (H,W) on the edited area, which has the colour `marks`.
 
     Black and white are the mask's own, so 0 and 1 work like 0 and 255. A feathered edge is part of the area, since
-    the edit reaches into it. Lossy formats ring at edges, so they are cut at half.
+    the edit reaches into it, but for its faintest tail. Lossy formats ring at edges, so they are cut at half.
     """
     colour, alpha, lossy = decode(data)
     if marks == "alpha":
         if alpha is None:
             raise InputError("it has no alpha channel. Give the colour of the edited area, white or black.")
-        return torch.from_numpy(_darker(alpha.numpy(), FAINTEST))
+        return torch.from_numpy(_darker(alpha.numpy(), FAINTEST_MARK))
     values = np.ascontiguousarray(colour.numpy()).max(0)
     if not values.any() and is_opaque(alpha) and (indices := palette_indices(data)) is not None:
         values = indices  # flags that were saved in mode "P" with no palette, which leaves every colour black
@@ -41,7 +41,7 @@ def mask(data: bytearray, marks: str) -> Tensor:
             0 if marks == "white" else np.iinfo(opacity.dtype).max
         )  # what shows through a clear layer
         values = unmarked + (values - unmarked) * (opacity / np.float32(max(opacity.max(), 1)))
-    cut = 0.5 if lossy and values.max() > NEARLY_ZERO else FAINTEST
+    cut = 0.5 if lossy and values.max() > NEARLY_ZERO else FAINTEST_MARK
     return torch.from_numpy(_brighter(values, cut) if marks == "white" else _darker(values, cut))
 
 

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch.audit import Auditor, Roles, grid, regional_costs
+from cwtorch.audit import Auditor, Reason, Roles, grid, regional_costs
 from cwtorch.io.jpeg import Shape
 from cwtorch.scoring.feed import Pair, failed
 from cwtorch.scoring.pairs import JpegPair
 from cwtorch.scoring.results import Row
 from cwtorch_kernels.planes import copy_into
+from cwtorch_kernels.scope.reference import FAINTEST_MARK
 
 BATCH_BYTES = 24 << 20
 HELD_BYTES = 64 << 20
@@ -160,7 +161,7 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
         row.update(zip(columns, values, strict=True))
         row["audited"] *= row.pop("kept", 1)
         if not row["valid"]:
-            if not sync:  # only an audit that may wait says what is wrong with a pair's range
+            if not sync and row["reason"] != Reason.NOTHING_TO_AUDIT.text:  # only `sync` gives a range's error
                 [row] = judge(auditor, batch.part(slice(index, index + 1)), diagnostics)
             else:  # these would depend on the other pairs of the batch, or mean nothing
                 row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
@@ -173,7 +174,7 @@ def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> d
     source, edited, options = batch.call(auditor)
     verdict = auditor(source, edited, diagnostics, sync=sync, **options)
     names = ["accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid"]
-    names += [*_CONVEX, "patchwork", "certificate", "blocked"] if diagnostics else _CONVEX
+    names += ["reason", *_CONVEX, *(["patchwork", "certificate", "blocked"] if diagnostics else [])]
     fields = {name: values for name in names if (values := getattr(verdict, name, None)) is not None}
     if diagnostics and "source" in batch.tensors:
         fields |= _changes(batch.tensors["source"], edited, options["free"], auditor.value_range)
@@ -183,6 +184,7 @@ def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> d
         name: _indices(values) if name in ("certificate", "blocked") else values.tolist()
         for name, values in fields.items()
     }
+    columns["reason"] = [Reason(code).text if code else None for code in columns["reason"]]
     if diagnostics:
         witnesses = auditor.atlas.suited_to(source).names
         columns["witness_name"] = [witnesses[index] for index in columns["witness"]]
@@ -217,4 +219,5 @@ def _changes(
 
     if free is None:
         return {"changed": change(None)}
+    free = free > FAINTEST_MARK if free.is_floating_point() else free
     return {"changed": change(free.logical_not()), "changed_outside": change(free)}

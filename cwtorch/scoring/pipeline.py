@@ -46,7 +46,8 @@ class Pipeline:
 
     def audit_all(self, batches: Iterable[Batch]) -> Iterator[list[Row]]:
         """The rows of each batch, in order. Threads start at the first batch, after a DataLoader has forked."""
-        if self._device.type not in ("cuda", "cpu"):  # other back ends do not take calls from several threads
+        # Neither the user's functions nor other back ends need be safe to call from several threads.
+        if self._feed.auditor.runs_user_code or self._device.type not in ("cuda", "cpu"):
             yield from map(self.audit_now, batches)
             return
         pool = ThreadPoolExecutor(THREADS, thread_name_prefix="cwtorch")

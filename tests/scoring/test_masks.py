@@ -104,3 +104,10 @@ def test_change_is_measured_inside_and_outside(save, auditor, tmp_path):
     rows = cw.scoring.read_results(tmp_path / "out")
     assert (rows.changed[0], rows.changed_outside[0]) == pytest.approx((0.2, 0.4))
     assert rows.changed_outside.isna().tolist() == [False, True]
+
+
+def test_a_soft_masks_tail_counts_as_outside(auditor, tmp_path):
+    item = {"source": levels(0, 0)[None], "edited": levels(51, 102)[None], "free": levels(1, 1e-4, np.float32)}
+    cw.scoring.score([item], auditor, tmp_path)
+    row = cw.scoring.read_results(tmp_path).iloc[0]
+    assert (row.changed, row.changed_outside) == pytest.approx((0.2, 0.4))

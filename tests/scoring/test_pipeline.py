@@ -150,14 +150,23 @@ def test_many_batches_with_masks_and_actions(both, save, tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("atlas", [cw.atlas.identity(), cw.atlas.gain_bias()], ids=["identity", "convex"])
 def test_invalid_pairs_get_the_same_rows_without_waiting(both, atlas):
-    source = torch.rand(6, 3, 16, 16)
-    edited, free = source.clone(), torch.zeros(6, 16, 16, dtype=torch.bool)
-    edited[2], edited[3, 0, 0, 0], free[4] = 200, torch.nan, True
+    source = torch.rand(8, 3, 16, 16)
+    source[7] /= 255
+    edited, free = source.clone(), torch.zeros(8, 16, 16, dtype=torch.bool)
+    edited[2], edited[3, 0, 0, 0], edited[6], free[4], free[6] = 200, torch.nan, 200, True, True
     items = [{"source": a, "edited": b, "free": c} for a, b, c in zip(source, edited, free, strict=True)]
     host, ours = both(items, cw.Auditor(atlas, cw.grid(2, 2), threshold=0.02))
-    assert host.valid.tolist() == [True, True, False, False, False, True] and "values from 200" in host.error[2]
+    assert host.reason[:6].fillna("").tolist() == ["", "", "unreadable", "not finite", "nothing to audit", ""]
+    assert "values from 200" in host.error[2] and "divided by 255 twice" in host.error[7]
     columns = ["accepted", "valid", "reason", "error", "witness", "audited", "blocked"]
     pd.testing.assert_frame_equal(ours[columns], host[columns])
+
+
+def test_the_users_functions_stay_in_the_calling_thread(both):
+    threads, images = set(), torch.rand(4, 3, 16, 16)
+    atlas = cw.atlas.from_transforms({"same": lambda x: threads.add(threading.get_ident()) or x})
+    _, ours = both(list(zip(images, images, strict=True)), cw.Auditor(atlas, cw.grid(2, 2), threshold=0.02))
+    assert ours.accepted.all() and threads == {threading.get_ident()}
 
 
 def test_one_transfer_keeps_every_column(device):

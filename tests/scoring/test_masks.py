@@ -49,7 +49,7 @@ def test_other_depths_and_lossy_formats(save, suffix, dtype, white):
 
 
 @pytest.mark.parametrize("suffix", ["png", "gif", "bmp", "tif"])
-@pytest.mark.parametrize("palette", [[0, 0, 0, 1, 1, 1], [0, 0, 0, 128, 0, 0], [68, 1, 84, 253, 231, 37]])
+@pytest.mark.parametrize("palette", [[0, 0, 0, 1, 1, 1], [0, 0, 0, 128, 0, 0], [68, 1, 84, 253, 231, 37], [0] * 6])
 def test_palettes(save, suffix, palette):
     picture = Image.fromarray(levels(1, 0))
     picture.putpalette(palette)
@@ -78,6 +78,12 @@ def test_brushes_and_layers(save, name, suffix):
     np.testing.assert_array_equal(read(save(f"m.{suffix}", pixels, lossless=True, exact=True), marks), AREA)
 
 
+@pytest.mark.parametrize("mode", ["L", "RGB", "P"])
+def test_a_transparent_key_colour_marks_nothing(save, mode):
+    picture = Image.fromarray(levels(255, HIDDEN * 204)).convert(mode)
+    np.testing.assert_array_equal(read(save("m.png", picture, transparency=picture.getpixel((20, 14))), "white"), AREA)
+
+
 def test_the_tail_of_a_soft_mask_marks_nothing(save):
     marked = read(save("m.png", (65535 * np.exp(-np.arange(24.0) / 2) * np.ones((2, 1))).astype(np.uint16)), "white")
     assert marked[0].tolist() == [True] * 8 + [False] * 16  # exp(-3.5) is 3%, and exp(-4) under 2%
@@ -98,3 +104,10 @@ def test_change_is_measured_inside_and_outside(save, auditor, tmp_path):
     rows = cw.scoring.read_results(tmp_path / "out")
     assert (rows.changed[0], rows.changed_outside[0]) == pytest.approx((0.2, 0.4))
     assert rows.changed_outside.isna().tolist() == [False, True]
+
+
+def test_a_soft_masks_tail_counts_as_outside(auditor, tmp_path):
+    item = {"source": levels(0, 0)[None], "edited": levels(51, 102)[None], "free": levels(1, 1e-4, np.float32)}
+    cw.scoring.score([item], auditor, tmp_path)
+    row = cw.scoring.read_results(tmp_path).iloc[0]
+    assert (row.changed, row.changed_outside) == pytest.approx((0.2, 0.4))

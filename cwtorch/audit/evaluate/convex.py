@@ -189,7 +189,7 @@ class ConvexEvaluator(RenderedEvaluator):
             exceptions=programs.exceptions,
             diagnostics=request.diagnostics,
         )
-        found = {field.name: getattr(plain, field.name) for field in fields(plain)} | _fitted_fields(
+        found: dict[str, Any] = {field.name: getattr(plain, field.name) for field in fields(plain)} | _fitted_fields(
             plain, fit, reduced
         )
         if self.device.type != "cpu":

@@ -94,10 +94,14 @@ def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
 
 
 def _reads_as_the_run_did(feed: Feed, run: Run) -> bool:
-    """Whether equal stamps are enough to show that a pair is audited just as it was."""
-    if run.format < FORMAT or run.pairs is None or feed.files is None or feed.auditor.runs_user_code:
+    """Whether equal stamps are enough to show that a pair is read, and meets the auditor, just as it did."""
+    if run.pairs is None or feed.files is None or feed.auditor.runs_user_code:
         return False
     return bool(json.loads(json.dumps(feed.files.options)) == run.pairs["options"])
+
+
+def _has_same_grade(why: Explanation, row: Row) -> bool:
+    return math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6)
 
 
 def _explained(feed: Feed, row: Row, run: Run) -> Explanation:
@@ -106,10 +110,9 @@ def _explained(feed: Feed, row: Row, run: Run) -> Explanation:
         raise InputError(pair.row["error"])
     source, edited, options = next(stacked([[pair]])).call(feed.auditor)
     why = feed.auditor.explain(source, edited, **options)
-    # A GPU decodes JPEG to slightly other pixels, so untouched files may now get another grade.
+    # Untouched files may get another grade: a GPU decodes JPEG to other pixels, and format 1 judged warps on fewer.
     is_untouched = pair.row["stamp"] == row["stamp"] and _reads_as_the_run_did(feed, run)
-    has_same_grade = math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6)
-    if pair.row["id"] != row["id"] or not (has_same_grade or is_untouched):
+    if pair.row["id"] != row["id"] or not (_has_same_grade(why, row) or is_untouched):
         otherwise = ", or this version of cwtorch grades it differently" if run.format < FORMAT else ""
         raise InputError(f"this pair has changed since it was audited{otherwise}.")
     return why
@@ -126,13 +129,16 @@ def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) ->
         why = _explained(feed, row, folder.run)
     except InputError as error:
         return b"", f"No picture: {error}"
+    words = why.text
+    if not _has_same_grade(why, row):
+        words = f"Audited again for this picture, by another version or device than in the run. {words}"
     why.figure().savefig(picture := io.BytesIO(), format="jpeg", pil_kwargs={"quality": 88})
     with suppress(OSError):  # the folder may be someone else's, and read-only
         files[0].parent.mkdir(exist_ok=True)
-        for file, content in zip(files, (picture.getvalue(), why.text.encode()), strict=True):
+        for file, content in zip(files, (picture.getvalue(), words.encode()), strict=True):
             with outputs.atomic(file) as draft:
                 draft.write_bytes(content)
-    return picture.getvalue(), why.text
+    return picture.getvalue(), words
 
 
 def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:

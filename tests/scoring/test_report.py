@@ -82,7 +82,8 @@ def test_untouched_files_are_drawn_though_another_decoder_graded_them(folders, a
     folder.write(0, [row | {"grade": row["grade"] + 0.002}])
     read_otherwise = cw.scoring.Pairs(tmp_path / "sources", tmp_path / "edits", resize=True)
     assert "has changed" in write_report(tmp_path / "out", read_otherwise).read_text("utf-8")
-    assert "<img" in write_report(tmp_path / "out").read_text("utf-8")
+    page = write_report(tmp_path / "out").read_text("utf-8")
+    assert "<img" in page and "Audited again for this picture" in page
 
 
 LOOK = """<!doctype html><iframe src="report.html" width="{width}" height="900"></iframe><pre></pre><script>

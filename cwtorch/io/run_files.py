@@ -32,6 +32,6 @@ def is_run_file(path: str | os.PathLike[str], planned: Path | None = None) -> bo
         if folder.name != inner:
             return False
         folder = folder.parent
-    if picture and not picture[3]:  # users name their pictures like this too
-        return run_format(folder) == 1
+    if picture and not picture[3]:  # users name pictures like this too, but ours have a text beside them
+        return run_format(folder) == 1 and all(Path(path).with_suffix(end).exists() for end in (".jpg", ".txt"))
     return (planned is not None and os.path.realpath(folder) == os.path.realpath(planned)) or bool(run_format(folder))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cwtorch import audit
+from cwtorch.audit import Reason
 from cwtorch.io.outputs import PathLike
 from cwtorch.scoring.intervals import Rate, percent, rate
 from cwtorch.scoring.plan import Run
@@ -233,9 +233,9 @@ def _printable(text: str) -> str:
 
 
 def advice(reason: str) -> str:
-    """One sentence on what to do about pairs with this reason."""
-    known = {each.text: each.advice for each in getattr(audit, "Reason", ()) if each}
-    return str({**known, UNRECORDED: "Audit the pairs again to learn it."}.get(reason, ""))
+    """One sentence on the cause of this reason."""
+    known = {each.text: each.advice for each in Reason}
+    return {**known, UNRECORDED: "Audit the pairs again to learn it."}.get(reason, "")
 
 
 def deciding_grade(row: Row) -> float:

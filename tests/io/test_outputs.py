@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import cwtorch as cw
 from cwtorch.io import outputs
+from cwtorch.io.run_files import is_run_file
 
 TABLE = outputs.starts_with(b"a,b\n")
 
@@ -55,6 +56,14 @@ def test_inputs_and_the_files_of_a_run_are_refused_under_any_name(tmp_path):
         outputs.check_output(tmp_path / "other/a.csv", TABLE, planned=tmp_path / "new")
     for name in ("run/rows.csv", "report.html", "new/rows.csv"):
         assert outputs.check_output(tmp_path / name, TABLE, planned=tmp_path / "new") == tmp_path / name
+
+
+def test_a_users_picture_in_an_old_result_folder_is_not_taken_for_ours(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "run.json").write_text('{"cwtorch_results": 1}')
+    for name in ("3-77.jpg", "3-77.txt", "2024-01.jpg"):
+        (tmp_path / "pictures" / name).touch()
+    assert {path.name for path in (tmp_path / "pictures").iterdir() if is_run_file(path)} == {"3-77.jpg", "3-77.txt"}
 
 
 @pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])

@@ -143,10 +143,40 @@ def test_a_version_1_folder_always_opens(tmp_path):
     assert rows.error[2] == "this pair has no edited file."
     assert "Certificate: row 0, column 1" in write_report(folder).read_text("utf-8")
     assert cw.Auditor.load(folder / "run-auditor.safetensors").threshold == rows.attrs["threshold"] == 0.02
+    assert rows.reason[2] == "unreadable" and rows[["resize", "changed_outside"]].isna().all(axis=None)
+    assert cw.scoring.summarize(folder).acceptance.rate == 1 / 3
+    write_report(folder, auditor=cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), threshold=0.02))
+    with pytest.raises(cw.InputError, match="not the one that scored"):
+        write_report(folder, auditor=cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), threshold=0.03))
+    cw.scoring.export_csv(folder, tmp_path / "rows.csv")
+    assert (tmp_path / "rows.csv").read_text("utf-8-sig").splitlines()[1].startswith("007,True,0.0,")
     run = folder / "run.json"
     run.write_text(run.read_text().replace('"cwtorch_results": 1', '"cwtorch_results": 99'))
     with pytest.raises(cw.InputError, match=r"format version 99.*Upgrade"):
         read_results(folder)
+
+
+def test_a_version_2_folder_always_opens(tmp_path):
+    """Never regenerate this one either."""
+    folder = shutil.copytree(Path(__file__).with_name("results-v2"), tmp_path / "old")
+    rows, found = read_results(folder).set_index("id"), cw.scoring.summarize(folder)
+    assert rows.accepted.to_dict() == {"007": True, "008": False, "009": False, "010": False}
+    assert rows.reason.dropna().to_dict() == {"009": "unreadable", "010": "nothing to audit"}
+    assert rows.loc["008", ["grade", "changed", "changed_outside"]].tolist() == pytest.approx([0.2, 0, 0.2 / 3**0.5])
+    assert (found.acceptance.rate, found.resized) == (1 / 3, {"centre crop": 1})
+    assert found.skipped == (str(tmp_path / "edits/notes.txt"),)
+    auditor = cw.Auditor.load(folder / "run-auditor.safetensors")
+    assert "Certificate: row 0, column 1" in write_report(folder, auditor=auditor).read_text("utf-8")
+
+
+def test_a_report_is_written_without_the_runs_own_loss(tmp_path):
+    def loss(edited, witnesses):
+        return (edited[:, None] - witnesses).abs().mean(2)
+
+    auditor, pairs = cw.Auditor(cw.atlas.identity(), cw.grid(2, 2), loss=loss, threshold=0.02), items([0.5])
+    score(pairs, auditor, tmp_path)
+    assert "No picture" in write_report(tmp_path, pairs).read_text("utf-8")
+    assert "<img" in write_report(tmp_path, pairs, auditor).read_text("utf-8")
 
 
 def test_the_demo_runs_twice_and_only_in_its_own_folder(cli, tmp_path, monkeypatch):
@@ -159,6 +189,10 @@ def test_the_demo_runs_twice_and_only_in_its_own_folder(cli, tmp_path, monkeypat
     assert (tmp_path / "cwtorch-demo/results/report.html").read_text("utf-8").count("<img") == 4
     code, _, error = cli("demo", "--out", tmp_path)
     assert code == 2 and "not the demo's" in error
+    for name in ("certificate.png", "pairs.csv"):
+        (mine := tmp_path / "cwtorch-demo" / name).write_text("mine")
+        code, _, error = cli("demo")
+        assert code == 2 and name in error and mine.read_text() == "mine"
 
 
 def test_help_loads_no_torch():

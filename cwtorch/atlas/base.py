@@ -42,8 +42,8 @@ class Atlas(ABC):
     """The name of the class in saved files; by default, the class's own."""
     source_dims = 4
     """Sources are (B,C,H,W), or (B,Q,C,H,W) where they are the witnesses themselves."""
-    renders = True
-    """Whether `witnesses` computes images, perhaps by the user's code, so that batches must be taken in parts."""
+    runs_user_code = True
+    """Whether its witnesses may draw random numbers, or change without its state showing that."""
     fused: ClassVar[bool] = False
     """Whether `witnesses` yields just the sources, and warps that depend only on their size, for a kernel to read."""
     convex: ClassVar[bool] = False
@@ -54,7 +54,7 @@ class Atlas(ABC):
         cls.kind = vars(cls).get("kind", cls.__name__)
         Atlas._kinds[cls.kind] = cls
         if "witnesses" in vars(cls):
-            cls.fused = vars(cls).get("fused", False)
+            cls.fused, cls.runs_user_code = vars(cls).get("fused", False), vars(cls).get("runs_user_code", True)
 
     def __init__(self, names: Sequence[str], actions: Sequence[str] | None = None) -> None:
         self.names = tuple(names)

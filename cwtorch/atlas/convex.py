@@ -24,6 +24,8 @@ class Convex(Atlas):
     """
 
     convex = True
+    renders = True
+    """Whether `bases` computes images, so that batches must be taken in parts."""
     split: ClassVar[bool] = False
     """Whether each channel has weights of its own, and a plane of ones follows the basis images."""
 

@@ -62,7 +62,7 @@ class PCARidge(Atlas):
     (('dim', 'invert'), True)
     """
 
-    kind = "pca-ridge"
+    kind, runs_user_code = "pca-ridge", False
     _PARTS = ("mean", "encoder", "decoders", "offsets")
 
     def __init__(self, names: Any, tensors: Mapping[str, Tensor] | None = None) -> None:

@@ -38,7 +38,8 @@ class GainBias(Convex):
         super().__init__(["gain and bias"] if base is None else base.names, actions or None, ignore_saturated)
         self.base, self.gain, self.bias = base, _limits("gain", gain), _limits("bias", bias)
         self.source_dims = 4 if base is None else base.source_dims
-        self.renders = base is not None and (base.source_dims == 4 or base.renders)
+        self.renders = base is not None and (base.source_dims == 4 or not base.fused)
+        self.runs_user_code = base is not None and base.runs_user_code
 
     def suited_to(self, source: Tensor) -> Atlas:
         if 2 * source.shape[-3] > MAX_PARAMETERS:
@@ -120,7 +121,8 @@ class Mixtures(Convex):
         ):
             raise InputError(f"bases was {bases!r}. Pass a dict with a function for each of {list(self.names)}.")
         self._bases = None if bases is None else [bases[name] for name in self.names]
-        self.source_dims, self.renders = (5, False) if bases is None else (4, True)
+        self.source_dims = 5 if bases is None else 4
+        self.renders = self.runs_user_code = bases is not None
 
     def suited_to(self, source: Tensor) -> Atlas:
         if self._bases is None and source.shape[1] != (count := sum(map(len, self._domains))):

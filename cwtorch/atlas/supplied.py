@@ -12,7 +12,7 @@ from cwtorch.errors import InputError
 
 
 class Stored(Atlas):
-    kind, source_dims, renders, fused = "stored", 5, False, True
+    kind, source_dims, runs_user_code, fused = "stored", 5, False, True
 
     def suited_to(self, source: Tensor) -> Atlas:
         count = source.shape[1]

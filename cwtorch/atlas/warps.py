@@ -22,7 +22,7 @@ MAX_WARPS = 1 << 16
 class Warps(Atlas):
     """`inverses` (Q,2,3) take a point of the edit to the point of the source that it shows."""
 
-    kind, renders, fused = "warps", False, True
+    kind, runs_user_code, fused = "warps", False, True
 
     def __init__(self, inverses: Tensor, names: Sequence[str], actions: Sequence[str] | None, border: Border) -> None:
         if border not in ("ignore", "fill"):

@@ -109,7 +109,7 @@ class Auditor(torch.nn.Module):
     @property
     def runs_user_code(self) -> bool:
         """Whether an audit may run code that the fingerprint cannot see, and that may draw random numbers."""
-        return self.atlas.renders or self.loss.runs_user_code
+        return self.atlas.runs_user_code or self.loss.runs_user_code
 
     def extra_repr(self) -> str:
         return f"{self.atlas}, {self.roles}, loss={self.loss}, exceptions={self.exceptions}, threshold={self.threshold}"

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from cwtorch import storage
+from cwtorch import storage, tables
+from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.checks import described
 from cwtorch.errors import InputError
-from cwtorch.io.depth import looks_narrower
+from cwtorch.io.depth import looks_narrower, with_white_marks
 from cwtorch.scoring.listing import TAGS, WITNESS
 from cwtorch.scoring.pairs import JpegPair, Pairs
 from cwtorch.scoring.results import Row
@@ -73,6 +74,7 @@ class Feed:
         self._order: list[int] | None = None
         self.actions = auditor.atlas.actions
         self.indices = {action: index for index, action in enumerate(self.actions)}
+        self._typed: dict[str, int] = {}
         if self.files is not None:
             self._check(self.files)
 
@@ -90,8 +92,7 @@ class Feed:
             )
         if len(self.actions) > 1:
             try:
-                for action in filter(None, files.distinct("action")):
-                    self._action(action)
+                self._typed = {action: self._action(action) for action in filter(None, files.distinct("action"))}
             except InputError as error:
                 raise InputError(f"{error} If the column only labels pairs, pass --column group=action.") from error
 
@@ -149,10 +150,14 @@ class Feed:
         """The index of a name or an index. A manifest's cells are text, so there an index is too."""
         if isinstance(action, str) and action in self.indices:
             return self.indices[action]
+        if self.files is not None:
+            alike = [index for name, index in self.indices.items() if tables.key(name) == tables.key(action)]
+            if len(alike) == 1:
+                return alike[0]
+            if (digits := action.removesuffix(".0")).isdecimal():  # as pandas writes a column that has gaps
+                action = int(digits)
         if not self.actions:  # a stored atlas without names
             return int(action)
-        if self.files is not None and action.isdecimal():
-            action = int(action)
         return int(action_indices(action, self.actions, 1, torch.device("cpu")))
 
     @property
@@ -176,27 +181,28 @@ class Feed:
         if "action" in item and len(self.actions) != 1:  # with one action there is nothing to request
             if item["action"] is None:
                 raise InputError("this pair has no action. Give one to every pair, or to none.")
-            index = self._action(item["action"])
+            index = self._typed[item["action"]] if self._typed else self._action(item["action"])
             arrays["action"] = np.array(index, np.int64)
             row["action"] = self.actions[index] if self.actions else row["action"]
         ranged = self.files is not None and self.files.value_range is not None
         kinds = (np.uint16, np.int32, np.float32) if ranged else (np.uint16,)
         if wide := [name for name in _IMAGES if name in arrays and arrays[name].dtype.type in kinds]:
-            gain, bias = self._gain_and_bias([arrays[name] for name in wide])
-            arrays |= {name: np.multiply(arrays[name], gain, dtype=np.float32) + np.float32(bias) for name in wide}
+            (low, high), (black, white) = self.auditor.value_range, self._raw_range([arrays[name] for name in wide])
+            gain = (high - low) / (white - black)
+            for name in wide:
+                arrays[name] = np.multiply(with_white_marks(arrays[name], white), gain, dtype=np.float32)
+                arrays[name] += np.float32(low - black * gain)
         return arrays
 
-    def _gain_and_bias(self, images: list[NDArray[Any]]) -> tuple[float, float]:
-        """What maps values of more than 8 bits onto the auditor's range."""
+    def _raw_range(self, images: list[NDArray[Any]]) -> Range:
+        """Black and white in images of more than 8 bits."""
+        if self.files is not None and self.files.value_range is not None:
+            return self.files.value_range
         low, high = self.auditor.value_range
-        raw = self.files.value_range if self.files is not None else None
-        if raw is None and high - low > 255:
-            raw = low, high
-        if raw is None:
-            self._check_full_depth(images)
-            raw = 0, 65535
-        gain = (high - low) / (raw[1] - raw[0])
-        return gain, low - raw[0] * gain
+        if high - low > 255:
+            return low, high
+        self._check_full_depth(images)
+        return 0, 65535
 
     def _check_full_depth(self, images: list[NDArray[Any]]) -> None:
         if not all(map(looks_narrower, images)):
@@ -246,7 +252,8 @@ def _arrays(item: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 def _array(name: str, value: Any) -> NDArray[Any]:
     """An array of a dtype that torch has. Its strides do not matter, since it is copied into a batch."""
     if isinstance(value, Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        tensor = value.float() if value.dtype == torch.bfloat16 else value
+        return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # forcing costs microseconds
     if not isinstance(value, np.ndarray):
         raise InputError(f"{name} is {described(value)}. {_FORM}")
     if value.dtype.kind not in "buif":

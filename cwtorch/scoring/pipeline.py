@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -46,7 +46,8 @@ class Pipeline:
 
     def audit_all(self, batches: Iterable[Batch]) -> Iterator[list[Row]]:
         """The rows of each batch, in order. Threads start at the first batch, after a DataLoader has forked."""
-        if self._device.type not in ("cuda", "cpu"):  # other back ends do not take calls from several threads
+        # Neither the user's functions nor other back ends need be safe to call from several threads.
+        if self._feed.auditor.runs_user_code or self._device.type not in ("cuda", "cpu"):
             yield from map(self.audit_now, batches)
             return
         pool = ThreadPoolExecutor(THREADS, thread_name_prefix="cwtorch")
@@ -69,7 +70,7 @@ class Pipeline:
     def _audit(self, batch: Batch) -> _Outcome:
         if (ready := self._on_device(batch)) is not None:
             # `judge` waits for its results, so `ready` outlives every kernel that reads it.
-            with nullcontext() if self._audit_stream is None else torch.cuda.stream(self._audit_stream):
+            with _on(self._audit_stream):
                 return _Outcome(judge(self._feed.auditor, ready, self._diagnostics, sync=False), [])
         if len(batch.rows) == 1:
             return _Outcome([], [batch.rows[0]["position"]])
@@ -98,6 +99,15 @@ class Pipeline:
             return
         if not hasattr(self._own, "stream"):
             self._own.stream = torch.cuda.Stream(self._device)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._own.stream):
+        with _on(self._own.stream):
             yield
             self._own.stream.synchronize()
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):  # a new thread starts on GPU 0
+        yield

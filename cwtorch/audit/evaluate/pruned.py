@@ -40,7 +40,7 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
         return False
     dtype = working_dtype(batch.source, batch.edited)
     _, warps, shifts = next(settings.atlas.witnesses(batch.source, settings.value_range, dtype))
-    if shifts and device.type == "cuda":  # one read of the source serves all shifts there
+    if device.type == "cuda" and (shifts or not batch.roles.cells):  # their kernels read every row there
         return False
     work = batch.edited.numel() * count * (1 if warps is None or shifts else 4)
     few_cells = 8 * (settings.exceptions + 1) <= len(batch.roles) and _role_height(batch) >= LEAST_SIDE
@@ -51,6 +51,8 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
 
 class PrunedEvaluator(FusedEvaluator):
     """Every field equals that of a full evaluation bit for bit, the choice of certificate aside."""
+
+    reads_every_cell = False
 
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         super().__init__(settings, batch)
@@ -72,7 +74,7 @@ class PrunedEvaluator(FusedEvaluator):
         if self._looks_first and self._starts_like_noise(comparison):
             return super()._deciding_evidence(comparison, batch, request, allowed, launches)
         table, read = probe_costs(comparison, step=self._step, launches=kept("probe")), None
-        evidence = self._evidence(table, comparison.scope, batch, request.check_range)
+        evidence = self._evidence(table, comparison.scope, source=batch.source if request.check_range else None)
         for turn in range(ROUNDS):
             row_steps, read = plan_round(
                 evidence,

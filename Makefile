@@ -17,12 +17,9 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks
 
-# On a machine with a GPU: the self-check, the tests, the kernels under compute-sanitizer, and the benchmark.
-gpu: .venv/.dev
-	$(BIN)/cwtorch check --device cuda
-	$(BIN)/pytest -q
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/cwtorch check --device cuda
-	$(BIN)/python -m benchmarks audit --device cuda
+# On a machine with a GPU, with no install: checks, tests, the sanitizer and the benchmark, in under ten minutes.
+gpu:
+	PYTHONPATH=.:kernels$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu_run $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

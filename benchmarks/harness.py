@@ -29,6 +29,14 @@ class Contest:
     check: Callable[[object, object], None] = torch.testing.assert_close
     floors: dict[str, Callable[[], object]] = field(default_factory=dict)
 
+    @property
+    def calls(self) -> dict[str, Callable[[], object]]:
+        return {PRODUCT: self.product, **self.peers, **self.floors}
+
+
+class MissingData(SystemExit):
+    """It ends a study with its message, and makes a benchmark skip the case."""
+
 
 def machine(device: torch.device) -> str:
     cpuinfo = Path("/proc/cpuinfo")
@@ -43,7 +51,7 @@ def machine(device: torch.device) -> str:
 
 def public_data() -> Path:
     if not os.environ.get("CWTORCH_DATA"):
-        sys.exit("This needs the public data: set CWTORCH_DATA to its folder (docs/development.md).")
+        raise MissingData("This needs the public data: set CWTORCH_DATA to its folder (docs/development.md).")
     return Path(os.environ["CWTORCH_DATA"])
 
 
@@ -77,10 +85,22 @@ def measured(call: Callable[[], object], device: torch.device) -> tuple[float, f
     return seconds, max(_resident("VmHWM") - before, 0), result
 
 
-def run(name: str, contest: Contest, device: torch.device, seconds: float) -> list[dict]:
+def in_kernels(call: Callable[[], object], device: torch.device) -> dict[str, float]:
+    """One profiled call's seconds in kernels, and their number, copies aside. On a CPU they are torch's operators."""
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
+        timed(call, device)
+    on_device = getattr(torch.autograd.DeviceType, device.type.upper())
+    durations = [
+        event.duration_ns()
+        for event in profile.profiler.kineto_results.events()  # `events()` takes seconds to arrange many into a tree
+        if event.device_type() == on_device and not (event.is_user_annotation() or event.name().startswith("Memcpy"))
+    ]
+    return {"in_kernels": sum(durations) / 1e9, "launches": len(durations)}
+
+
+def run(name: str, contest: Contest, device: torch.device, seconds: float, *, kernels: bool = False) -> list[dict]:
     """One row per contestant. Each gets about `seconds` of samples, and at least one."""
-    calls = {PRODUCT: contest.product, **contest.peers, **contest.floors}
-    ours, peaks, once = None, {}, {}
+    calls, ours, peaks, once = contest.calls, None, {}, {}
     for who, call in calls.items():
         once[who], peaks[who], result = measured(call, device)
         if who == PRODUCT:
@@ -103,13 +123,19 @@ def run(name: str, contest: Contest, device: torch.device, seconds: float) -> li
         ratio = median / np.median(samples[PRODUCT])
         timing = {"p10": low, "median": median, "p90": high, "samples": len(times), "ratio": ratio}
         rows.append({"case": name, "who": who, **timing, "peak_bytes": peaks[who]})
+        if kernels and (who == PRODUCT or median < 1):  # a slow peer is not worth another run
+            rows[-1] |= in_kernels(calls[who], device)
     return rows
 
 
 def line(row: dict) -> str:
     times = " | ".join(f"{1e3 * row[key]:.4g}" for key in ("median", "p10", "p90"))
     peak = row["peak_bytes"] / 2**20
-    return f"| {row['case']} | {row['who']} | {times} | {row['samples']} | {peak:.1f} | {row['ratio']:.2f} |"
+    kernels = f" {1e3 * row['in_kernels']:.4g} | {row['launches']} |" if "launches" in row else ""
+    return f"| {row['case']} | {row['who']} | {times} | {row['samples']} | {peak:.1f} | {row['ratio']:.2f} |{kernels}"
 
 
-HEADER = "| case | who | median ms | p10 | p90 | samples | peak MiB | time ÷ cwtorch's |\n" + "|---" * 8 + "|"
+def header(kernels: bool) -> str:
+    columns = ["case", "who", "median ms", "p10", "p90", "samples", "peak MiB", "time ÷ cwtorch's"]
+    columns += ["ms in kernels", "launches"] if kernels else []
+    return f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|"

@@ -19,6 +19,7 @@ def check(
     import torch
 
     from cwtorch_kernels import selfcheck
+    from cwtorch_kernels.dispatch import backend_of
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cpu", *(["cuda"] if gpus else []), *gpus]
@@ -36,10 +37,17 @@ def check(
         typer.echo(
             f"\n{target} ({cpu if target.type == 'cpu' else torch.cuda.get_device_name(target)}): relative errors"
         )
+        backend = backend_of(target)
+        if backend is None:
+            typer.echo("  Triton cannot be used, so these are plain torch's.")
         for problem in selfcheck.problems():
-            error, passed = problem.errors(target.type, target)
+            try:
+                with torch.cuda.device(target if target.type == "cuda" else -1):
+                    (error, passed), cause = problem.errors(backend, target), ""
+            except Exception as raised:  # a kernel that cannot be compiled or run must not hide the others
+                error, passed, cause = torch.inf, False, f"\n{type(raised).__name__}: {raised}"
             failures += not passed
-            typer.echo(f"  {'ok    ' if passed else 'FAILED'} {error:8.1e}  {problem.name}")
+            typer.echo(f"  {'ok    ' if passed else 'FAILED'} {error:8.1e}  {problem.name}{cause}")
     typer.echo(
         f"\n{failures} kernels disagree with the reference." if failures else "\nAll kernels agree with the reference."
     )

@@ -140,7 +140,9 @@ def test_without_triton_a_cuda_audit_takes_the_reference_and_warns_once(missing,
         monkeypatch.setattr(triton.runtime.driver, "_default", None)
     backend_of, backends = dispatch.backend_of, []
     monkeypatch.setattr(dispatch, "has_triton", cache(dispatch.has_triton.__wrapped__))
-    monkeypatch.setattr(dispatch, "backend_of", lambda _: backends.append(backend_of(torch.device("cuda"))) or backends[-1])
+    monkeypatch.setattr(
+        dispatch, "backend_of", lambda _: backends.append(backend_of(torch.device("cuda"))) or backends[-1]
+    )
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

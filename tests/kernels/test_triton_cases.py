@@ -36,7 +36,9 @@ def selection(**changed):
     return usual | changed
 
 
-@pytest.mark.parametrize(("size", "margin"), [((1, 1), 1), ((70, 3), 2), ((3, 300), 140), ((90, 140), 9), ((9, 9), 10**9)])
+@pytest.mark.parametrize(
+    ("size", "margin"), [((1, 1), 1), ((70, 3), 2), ((3, 300), 140), ((90, 140), 9), ((9, 9), 10**9)]
+)
 def test_a_margin_frees_the_square_around_each_mark(size, margin):
     height, width = size
     marks = [(0, 0), (height - 1, width - 1), (height // 3, 10 * width // 11)]
@@ -76,7 +78,9 @@ def test_a_table_of_many_witnesses_is_spread_over_programs(diagnostics, monkeypa
     assert_agrees(SELECT_WITNESS, *tensors, changes=(7,), **selection(diagnostics=diagnostics))
 
 
-@pytest.mark.parametrize(("loss", "exceptions", "diagnostics"), [("rmse", 1, True), ("mae", 0, False), ("max", 2, True)])
+@pytest.mark.parametrize(
+    ("loss", "exceptions", "diagnostics"), [("rmse", 1, True), ("mae", 0, False), ("max", 2, True)]
+)
 def test_early_rounds_of_pruning_guess_as_the_reference_does(loss, exceptions, diagnostics):
     table = torch.rand(3, 9, 1) * torch.rand(3, 9, 40)
     read = torch.tensor([1, 4, 16, 16], dtype=torch.uint8)[torch.randint(4, table.shape)]

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
         results = [] if result is None else [result] if isinstance(result, Tensor) else list(result)
         return [each.cpu() for each in (*results, *(moved[at] for at in self.changes)) if each is not None]
 
-    def errors(self, backend: str, device: torch.device) -> tuple[float, bool]:
+    def errors(self, backend: str | None, device: torch.device) -> tuple[float, bool]:
         """The largest relative error of the kernel's results, and whether each is within its tolerance."""
         pairs = zip(self.view(self.on(backend, device)), self.view(self.on(None, torch.device("cpu"))), strict=True)
         found = [(_error(ours, theirs), TOLERANCE.get(theirs.dtype, 0)) for ours, theirs in pairs]

@@ -30,11 +30,11 @@ def describe(kernel):
 
 
 def compile_for(target, problems, everything):
-    names, seen = set(), set()
+    functions, seen = set(), set()
 
     def wanted(source):
-        is_first = source.name not in names
-        names.add(source.name)
+        is_first = source.fn not in functions
+        functions.add(source.fn)
         return everything or is_first
 
     with absent_gpu(target, compiling=wanted) as gpu:

@@ -118,6 +118,7 @@ def strict():
             (builder, "create_masked_store", checked_store),
             (builder, "create_atomic_rmw", checked_atomic),
             (torch, "empty", _poisoned(torch.empty)),
+            (torch, "empty_strided", _poisoned(torch.empty_strided)),
             (torch.Tensor, "new_empty", _poisoned(torch.Tensor.new_empty)),
         ]:
             patches.enter_context(mock.patch.object(owner, name, replacement))

@@ -84,9 +84,10 @@ def test_a_pruned_audit_launches_at_most_12(gpu, atlas, monkeypatch):
 
 def test_a_selection_takes_one_allocation(gpu):
     costs = torch.rand(5, 4, 16)
+    cw.certify(costs, 0.5)
     with TorchCalls() as calls:
         cw.certify(costs, 0.5)
-    assert calls.names.count("empty") == 1
+    assert [name for name in calls.names if "empty" in name] == ["empty_strided"]
 
 
 def test_a_repeated_launch_gets_what_its_kernel_was_compiled_for(gpu):

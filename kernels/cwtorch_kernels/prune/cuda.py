@@ -6,6 +6,7 @@ It follows `reference.plan_round`, with the same names, in the tiles of `select/
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -171,7 +172,7 @@ def prepare_plan_round(
     last: bool,
 ) -> Callable[..., Round]:
     if table.shape[2] > MOST_ROLES:
-        decision = {"threshold": threshold, "exceptions": exceptions, "diagnostics": diagnostics}
+        decision: dict[str, Any] = {"threshold": threshold, "exceptions": exceptions, "diagnostics": diagnostics}
         return partial(reference.plan_round, loss=loss, probe_step=probe_step, last=last, **decision)
     plan = Launcher(
         plan_pairs,

@@ -110,6 +110,7 @@ def prepare_keep_pixels(free: Tensor, covered: Tensor | None, *, margin: int) ->
         MARGIN=margin > 0,
         BH=down,
         BW=across,
+        num_warps=max(down * across // WARP_PIXELS, 1),
     )
     new_keep = allocator(free, free.shape, torch.bool)
 

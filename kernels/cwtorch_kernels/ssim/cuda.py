@@ -154,7 +154,8 @@ def along_columns(
             own = to_edit + (b * channels + c) * size + pixel
             tl.store(own, tl.load(own, live) + (on_both + on_gap) * (1 / LEVELS[1]), live)
             if to_witness is not None:
-                tl.store(to_witness + ((b * count + q) * channels + c) * size + pixel, (on_both - on_gap) * (1 / LEVELS[3]), live)
+                theirs = to_witness + ((b * count + q) * channels + c) * size + pixel
+                tl.store(theirs, (on_both - on_gap) * (1 / LEVELS[3]), live)
         else:
             mean, shift = first * norm, second * norm
             spread, noise = tl.maximum(third * norm - mean * mean, 0), tl.maximum(fourth * norm - shift * shift, 0)

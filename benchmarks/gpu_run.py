@@ -1,6 +1,6 @@
 """All that `make gpu` does. It needs no install, and is sized for one GPU and 16 cores.
 
-First the checks run side by side, beside processes that compile the benchmark's kernels and peers. Then the benchmark has
+First the checks run side by side with processes that compile the benchmark's kernels and peers. Then the benchmark has
 the machine to itself. Each step is a process with its own log and deadline, so none can hide another's result.
 """
 

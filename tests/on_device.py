@@ -1,4 +1,4 @@
-"""A pytest plugin for `make gpu`: it keeps the tests that use one device, and skips those whose packages are missing."""
+"""A pytest plugin for `make gpu`: it keeps the tests that use one device, and skips those that lack a package."""
 
 import pytest
 

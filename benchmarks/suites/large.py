@@ -1,4 +1,4 @@
-"""Audits that are large enough to keep a GPU busy, in the form of the audit suite. With no GPU, a 128th of the pairs."""
+"""Audits large enough to keep a GPU busy, in the form of the audit suite. With no GPU, a 128th of the pairs."""
 
 from functools import partial
 

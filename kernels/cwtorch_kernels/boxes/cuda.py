@@ -32,7 +32,9 @@ def enclose(
 
 def prepare_label_boxes(labels: Tensor, count: int) -> Callable[..., Tensor]:
     size, (height, width) = labels.numel(), labels.shape[1:]
-    run = Launcher(enclose, (triton.cdiv(size, BLOCK),), size=size, count=count, height=height, width=width, BLOCK=BLOCK)
+    run = Launcher(
+        enclose, (triton.cdiv(size, BLOCK),), size=size, count=count, height=height, width=width, BLOCK=BLOCK
+    )
 
     def launch(labels: Tensor) -> Tensor:
         boxes = blank(labels, count)

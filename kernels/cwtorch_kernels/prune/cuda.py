@@ -1,4 +1,4 @@
-"""The Triton kernel that plans a round of pruning. A program reads its pair's table twice: for the leaders, and to plan.
+"""The Triton kernel that plans a round of pruning. A program reads its pair's table to find leaders, then to plan.
 
 It follows `reference.plan_round`, with the same names, in the tiles of `select/cuda_tables.py`.
 """

@@ -18,9 +18,9 @@ FAINTEST_MARK, BAND = tl.constexpr(reference.FAINTEST_MARK), tl.constexpr(refere
 WARP_PIXELS = 256
 
 
-def _tile(height: int, width: int, pixels: int) -> tuple[int, int]:
+def _tile(height: int, width: int, pixels: int, longest_row: int = 128) -> tuple[int, int]:
     """Rows and columns of a tile of at most `pixels`, for areas of about this size."""
-    across = min(max(triton.next_power_of_2(width), 8), 128)
+    across = min(max(triton.next_power_of_2(width), 8), longest_row)
     return min(max(triton.next_power_of_2(height), 2), pixels // across), across
 
 
@@ -161,10 +161,17 @@ def _weights(
 
 
 @triton.jit
-def _sum_before(running: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """From running sums along rows: the sum of what lies left of each `column`, which may be outside the tile."""
-    last = tl.minimum(tl.maximum(column, 1), running.shape[1]) - 1
-    return tl.where(column > 0, tl.gather(running, last, 1), 0)
+def _bits_before(column: tl.tensor) -> tl.tensor:
+    """A word with the bits below `column` set. The column may lie outside the word."""
+    ones = tl.full(column.shape, 0xFFFFFFFF, tl.uint32)
+    return tl.where(column > 0, ones >> (32 - tl.minimum(tl.maximum(column, 1), 32)).to(tl.uint32), 0)
+
+
+@triton.jit
+def _count_bits(word: tl.tensor) -> tl.tensor:
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
 
 
 @triton.jit
@@ -179,7 +186,7 @@ def _weight_in_box(
     BH: tl.constexpr,
     BW: tl.constexpr,
 ) -> tl.tensor:
-    """For witnesses `k` (1,BK). Several share each tile, through its running sums, which is exact for integers."""
+    """For witnesses `k` (1,BK). Several can share a tile of flags: each of its rows is packed into one word."""
     top, bottom, left, right = box
     dtype: tl.constexpr = given.full.dtype.element_ty if MEMBERS == "weights" else tl.int32
     total = tl.zeros((BH, BW if k.shape[1] == 1 else k.shape[1]), dtype)
@@ -197,8 +204,8 @@ def _weight_in_box(
             elif k.shape[1] == 1:
                 total += tl.where((x >= first) & (x < last), weight, 0)
             else:
-                running = tl.cumsum(weight, 1)
-                total += _sum_before(running, last - column) - _sum_before(running, first - column)
+                word = tl.sum(weight.to(tl.uint32) << (x - column).to(tl.uint32), 1, keep_dims=True)
+                total += _count_bits(word & (_bits_before(last - column) ^ _bits_before(first - column)))
     total = tl.sum(total, 0, keep_dims=True)
     if k.shape[1] == 1:
         total = tl.sum(total, 1, keep_dims=True)
@@ -274,9 +281,10 @@ def prepare_weigh_roles(
     # A band may take many more tiles than a role, since there are few bands.
     busiest = max(math.prod(box) // 4, min(height, reference.BAND) * width // 16)
     warps = min(triton.next_power_of_2(triton.cdiv(busiest, WARP_PIXELS)), 8)
-    role_tile = _tile(*box, warps * WARP_PIXELS)
-    band_tile = _tile(min(height, reference.BAND), width, warps * WARP_PIXELS)
-    together = 1 if kind == "weights" else min(triton.next_power_of_2(count), role_tile[1], 32)
+    packed = count > 1 and kind != "weights"
+    limits = warps * WARP_PIXELS, 32 if packed else 128
+    role_tile, band_tile = _tile(*box, *limits), _tile(min(height, reference.BAND), width, *limits)
+    together = min(triton.next_power_of_2(count), role_tile[1]) if packed else 1
     steps = Inputs(*map(broadcast_strides, (full, members, boxes, keep, known)))
     weigh = Launcher(
         weigh_boxes,

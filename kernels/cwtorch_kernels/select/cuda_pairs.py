@@ -74,7 +74,7 @@ def evidence_against(
     exceptions: tl.tensor,
     before: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`reference.certificate`, for rows that had `before` costly cells in earlier tiles; and this tile's costly cells."""
+    """`reference.certificate`, for rows with `before` costly cells in earlier tiles; and this tile's costly cells."""
     costly = active & (sizes >= tl.where(broken, INF, requested))
     return costly & (before + tl.cumsum(costly.to(tl.int32), 2) <= tl.where(broken, 1, exceptions + 1)), costly
 

@@ -1,7 +1,7 @@
 """How Triton kernels read a table of costs: the pieces that selection, pruning and the smoothed loss share.
 
-A tile is BB pairs × BQ witnesses × BM roles, and every value in a kernel has those three axes, some of size 1. Indices of
-pairs and witnesses past the end are clamped, so the last one is repeated. That changes no minimum, and needs no mask.
+A tile is BB pairs × BQ witnesses × BM roles, and every value in a kernel has those three axes, some of size 1. Pairs
+and witnesses past the end are clamped, so the last one is repeated. That changes no minimum, and needs no mask.
 """
 
 from typing import Any, NamedTuple

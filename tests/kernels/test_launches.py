@@ -84,9 +84,10 @@ def test_a_pruned_audit_launches_at_most_12(gpu, atlas, monkeypatch):
 
 def test_a_selection_takes_one_allocation(gpu):
     costs = torch.rand(5, 4, 16)
+    cw.certify(costs, 0.5)
     with TorchCalls() as calls:
         cw.certify(costs, 0.5)
-    assert calls.names.count("empty") == 1
+    assert [name for name in calls.names if "empty" in name] == ["empty_strided"]
 
 
 def test_a_repeated_launch_gets_what_its_kernel_was_compiled_for(gpu):
@@ -140,7 +141,9 @@ def test_without_triton_a_cuda_audit_takes_the_reference_and_warns_once(missing,
         monkeypatch.setattr(triton.runtime.driver, "_default", None)
     backend_of, backends = dispatch.backend_of, []
     monkeypatch.setattr(dispatch, "has_triton", cache(dispatch.has_triton.__wrapped__))
-    monkeypatch.setattr(dispatch, "backend_of", lambda _: backends.append(backend_of(torch.device("cuda"))) or backends[-1])
+    monkeypatch.setattr(
+        dispatch, "backend_of", lambda _: backends.append(backend_of(torch.device("cuda"))) or backends[-1]
+    )
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

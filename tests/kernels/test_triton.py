@@ -24,7 +24,7 @@ def python(*arguments, **environment):
 @pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="its interpreter cannot loop under NumPy 2.4")
 def test_kernels_match_the_reference_and_brute_force_in_the_interpreter():
     options = "-q", "-p", "no:cacheprovider", "-p", "tests.kernels.strict_interpreter", "-k", "interpreter"
-    files = "tests/kernels/test_backends.py", "tests/kernels/test_triton_cases.py"
+    files = (f"tests/kernels/test_{name}.py" for name in ("backends", "triton_cases", "cuda_costs"))
     output = python("-m", "pytest", *options, *files, TRITON_INTERPRET="1")
     assert " passed" in output
     assert "skipped" not in output

@@ -146,6 +146,12 @@ def plan(job: Job) -> Plan:
     warps = power(area / (32 * held * 2), 1, 4)
     block, roles = 32 * held * warps, power(job.sizes.table.roles, 32)
     looked_up = job.form.roles in ("grid", "labels") and roles <= block // 2
-    tile = {"FLAT": bool(flat), "CHANNELS": channels, "ROLES": roles if looked_up else 0, "BLOCK": block, "VECTOR": vector}
+    tile = {
+        "FLAT": bool(flat),
+        "CHANNELS": channels,
+        "ROLES": roles if looked_up else 0,
+        "BLOCK": block,
+        "VECTOR": vector,
+    }
     programs = job.pairs * (job.form.channels // channels) * triton.cdiv(area, block)
     return Plan(gradients, programs, 1, {**(flat or job).arguments, **tile, "num_warps": warps})

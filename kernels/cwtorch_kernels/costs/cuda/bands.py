@@ -1,7 +1,7 @@
 """The kernel for grids. It reads long rows across several cells, and tells the cells apart only at the end.
 
-A band is one row of cells under one witness. A large image gives a program a few cells of one band; small images give it
-whole bands of many pairs.
+A band is one row of cells under one witness. A large image gives a program a few cells of one band; small images give
+it whole bands of many pairs.
 """
 
 import itertools
@@ -23,7 +23,7 @@ SHORT = 12
 def _by_cell(
     lanes: tl.tensor, start: tl.tensor, edges: tl.tuple, FORM: tl.constexpr, GROUP: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """From the sums (N,BH,BW) of a tile at column `start` to the cells' (N,CELLS,1). No edge cuts a GROUP of columns."""
+    """From the sums (N,BH,BW) of a tile at column `start` to the cells' (N,CELLS,1). No edge cuts a GROUP."""
     N: tl.constexpr = lanes.shape[0]
     BH: tl.constexpr = lanes.shape[1]
     GROUPS: tl.constexpr = lanes.shape[2] // GROUP
@@ -42,7 +42,7 @@ def bands(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
-    count: int,
+    count: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
     WITNESSES: tl.constexpr,

@@ -68,7 +68,7 @@ def boxes(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
-    cells: int,
+    cells: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
     SPLITS: tl.constexpr,

@@ -57,10 +57,16 @@ def plane(pointer: tl.tensor, strides: Strides, ALIGN: tl.constexpr, b: tl.tenso
 
 
 @triton.jit
-def within(strides: Strides, ALIGN: tl.constexpr, FORM: tl.constexpr, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+def within(
+    plane: tl.tensor, strides: Strides, ALIGN: tl.constexpr, FORM: tl.constexpr, y: tl.tensor, x: tl.tensor
+) -> tl.tensor:
+    """The address of a plane's pixel. With one channel, no other load could share the sum of the two offsets."""
     if FORM.wide:
         y, x = y.to(tl.int64), x.to(tl.int64)
-    return y * (strides.row // ALIGN * ALIGN) + x * strides.column
+    if FORM.channels == 1 and FORM.witness == "stored":
+        return plane + x * strides.column + y * (strides.row // ALIGN * ALIGN)
+    else:
+        return plane + (y * (strides.row // ALIGN * ALIGN) + x * strides.column)
 
 
 @triton.jit
@@ -76,7 +82,7 @@ def member_at(
 ) -> tl.tensor:
     """The label, flag or weight."""
     members = plane(data.members, sizes.members, FORM.members_align, b, role, 0)
-    return tl.load(members + within(sizes.members, FORM.members_align, FORM, y, x))
+    return tl.load(within(members, sizes.members, FORM.members_align, FORM, y, x))
 
 
 @triton.jit
@@ -90,8 +96,8 @@ def kept(
 ) -> tl.tensor:
     """Those of the `live` pixels that are in `keep`."""
     if data.keep is not None:
-        at = within(sizes.keep, FORM.keep_align, FORM, y, x if FORM.interleaved == 1 else x // FORM.interleaved)
-        live = live & (tl.load(plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0) + at) != 0)
+        keep, column = plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0), x // FORM.interleaved
+        live = live & (tl.load(within(keep, sizes.keep, FORM.keep_align, FORM, y, column)) != 0)
     return live
 
 
@@ -120,7 +126,7 @@ def edit_at(
     """The edit, in the witnesses' numbers."""
     real: tl.constexpr = data.support.dtype.element_ty
     edit = plane(data.edited, sizes.edited, FORM.edited_align, b, 0, c)
-    value = tl.load(edit + within(sizes.edited, FORM.edited_align, FORM, y, x)).to(real)
+    value = tl.load(within(edit, sizes.edited, FORM.edited_align, FORM, y, x)).to(real)
     if FORM.gain != 1:
         value *= tl.full((), FORM.gain, real)
     if FORM.bias != 0:
@@ -159,12 +165,19 @@ def find_taps(data: Data, sizes: Sizes, FORM: tl.constexpr, q: tl.tensor, y: tl.
 
 @triton.jit
 def witness_at(
-    data: Data, sizes: Sizes, FORM: tl.constexpr, b: tl.tensor, q: tl.tensor, c: int, taps: tl.tuple, RIGHT: tl.constexpr = 0
+    data: Data,
+    sizes: Sizes,
+    FORM: tl.constexpr,
+    b: tl.tensor,
+    q: tl.tensor,
+    c: int,
+    taps: tl.tuple,
+    RIGHT: tl.constexpr = 0,
 ) -> tl.tensor:
     """RIGHT moves the taps by some columns, as a constant in the load that needs no address of its own."""
     real: tl.constexpr = data.support.dtype.element_ty
     at = plane(data.images, sizes.images, FORM.images_align, b, q if FORM.witness == "stored" else 0, c)
-    at += within(sizes.images, FORM.images_align, FORM, taps[0], taps[1])
+    at = within(at, sizes.images, FORM.images_align, FORM, taps[0], taps[1])
     at += tl.cast(sizes.images.column, tl.int64) * RIGHT
     if FORM.witness == "stored":
         value = tl.load(at).to(real)

@@ -82,7 +82,9 @@ def _pool(
     for start in tl.range(first, end, BP, num_stages=1 if CAREFUL else CORES.stages):
         pixel = start + tl.arange(0, BP)
         y, x = pixels.locate(sizes, pixels.columns_before(pixel, end, VECTOR), FLAT)
-        member = pixels.member_at(data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[None, :], x[None, :])
+        member = pixels.member_at(
+            data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[None, :], x[None, :]
+        )
         inside, y, x = pixels.in_role(member, role, FORM), y[:, None], x[:, None]
         if CAREFUL:
             extremes = pixels.no_extremes(nothing)
@@ -103,7 +105,7 @@ def products(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
-    rows: int,
+    rows: tl.tensor,
     tiles: int,
     sizes: Sizes,
     FORM: tl.constexpr,

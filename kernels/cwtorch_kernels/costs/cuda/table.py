@@ -125,7 +125,7 @@ def finish(
     table: tl.tensor,
     row_steps: tl.tensor,
     parts: tl.tensor,
-    cells: int,
+    cells: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
     SPLITS: tl.constexpr,

@@ -5,19 +5,23 @@ shift. For uint8 its column is four pixels wide.
 """
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 
+import math
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from cwtorch_kernels.costs.cuda import boxes, pixels, table, words
-from cwtorch_kernels.costs.cuda.job import Data, Job, Plan, Sizes, power, target
+from cwtorch_kernels.costs.cuda.job import Data, Job, Plan, Sizes, Strides, power, target
 
 REACH = 4
 """The farthest shift. Its 81 sums about fill a thread's registers."""
 SHARE = 1 << 15
 """Pixels of a role that one program takes, about."""
+MOST_PACKED_CHANNELS = 64
+"""With many more, a lane's sum over 64 rows could overflow 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ def _walk_words(
     """As `_walk`, for four columns from each `x`, in exact integers."""
     SHIFTS: tl.constexpr = WINDOW.count
     TAPS: tl.constexpr = WINDOW.width
+    ALIGNED: tl.constexpr = WINDOW.aligned[1]
     b, _, top, bottom, right, x = piece
     nothing, own, width = tl.zeros(x.shape, tl.uint32), words.between(x, left, right), sizes.picture.width
     totals = _repeated(nothing, SHIFTS)
@@ -112,12 +117,14 @@ def _walk_words(
             mask = tl.where(live, own, 0)
             if data.keep is not None:
                 keep = pixels.plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0)
-                mask &= words.load(keep, sizes.keep, y, x, width, live, WINDOW.aligned[2]) * 255
-            ours = words.load(edit, sizes.edited, y, x, width, live, WINDOW.aligned[0])
+                mask &= words.load(keep, sizes.keep, width, FORM, y, x, live, WINDOW.aligned[2]) * 255
+            ours = words.load(edit, sizes.edited, width, FORM, y, x, live, WINDOW.aligned[0])
             edits, masks = (ours,) + edits[: WINDOW.height - 1], (mask,) + masks[: WINDOW.height - 1]
-            before = words.load(source, sizes.images, i, x - 4, width, in_source, WINDOW.aligned[1], 4 + WINDOW.left)
-            here = words.load(source, sizes.images, i, x, width, in_source, WINDOW.aligned[1])
-            after = words.load(source, sizes.images, i, x + 4, width, in_source, WINDOW.aligned[1], 0, WINDOW.left + TAPS - 1)
+            before = words.load(source, sizes.images, width, FORM, i, x - 4, in_source, ALIGNED, 4 + WINDOW.left, 4)
+            here = words.load(source, sizes.images, width, FORM, i, x, in_source, ALIGNED)
+            after = words.load(
+                source, sizes.images, width, FORM, i, x + 4, in_source, ALIGNED, 0, WINDOW.left + TAPS - 1
+            )
             for q in tl.static_range(SHIFTS):
                 counts = masks[WINDOW.rows[q]]
                 if data.known is not None:
@@ -132,7 +139,7 @@ def windows(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
-    count: int,
+    count: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -183,9 +190,10 @@ def windows(
     marked = tl.zeros((ROLES, 1, BQ), tl.int1)
     if FORM.checks and tl.max(doubts.to(tl.int32)) > 0:
         every_row = tl.full((ROLES, 1, 1), 1, tl.int32)
-        for doubted in range(WINDOW.count):
-            _, _, left_range = boxes.scan(data, sizes, FORM, (b, doubted, role), every_row, split * 0, 1, PIECES, BW, 1)
-            marked |= left_range & (witness == doubted)
+        for doubted in range(SHIFTS):
+            place = b, tl.zeros_like(role) + doubted, role
+            _, _, outside = boxes.scan(data, sizes, FORM, place, every_row, split * 0, 1, PIECES, BW, 1)
+            marked |= outside & (witness == doubted)
     table.write(data, out, sizes, FORM, (b, q, role), table.fold(sums, 1, FORM), marked, steps, split, SPLITS)
 
 
@@ -194,16 +202,19 @@ def serves(job: Job) -> bool:
     return near and job.form.roles != "weights" and job.sum_bytes == 4 and job.sizes.picture == job.sizes.source
 
 
+def _holds_words(tensor: Tensor | None, strides: Strides) -> bool:
+    """Sums of words are exact, so this may depend on an address."""
+    if tensor is None or strides.column != 1:
+        return False
+    return math.gcd(4, *strides[:4], tensor.shape[-1], tensor.data_ptr()) == 4
+
+
 def _window(job: Job, data: Data) -> Window:
-    form, sizes, gpu = job.form, job.sizes, target()
+    form, gpu = job.form, target()
     as_they_are = (form.gain, form.bias, form.low) == (1, 0, 0) and not form.checks
     packed = data.edited.dtype == data.images.dtype == torch.uint8 and as_they_are
-    packed &= form.roles == "grid" and form.loss != "max" and not form.wide
-    packed &= form.channels <= 64  # or a lane's sum could overflow
-    aligned = tuple(
-        packed and tensor is not None and strides.column == 1 and not any(each % 4 for each in (*strides[:4], tensor.data_ptr(), sizes.picture.width))
-        for tensor, strides in zip((data.edited, data.images, data.keep), sizes, strict=False)
-    )
+    packed &= form.roles == "grid" and form.loss != "max" and form.channels <= MOST_PACKED_CHANNELS
+    aligned = tuple(map(_holds_words, (data.edited, data.images, data.keep), job.sizes[:3])) if packed else ()
     down, right = job.shifts[::2], job.shifts[1::2]
     height = max(down) - min(down) + 1
     return Window(
@@ -225,11 +236,12 @@ def plan(job: Job, data: Data) -> Plan:
     window, (tall, wide) = _window(job, data), boxes.typical_box(job)
     lanes = wide / 4 if window.packed else wide
     across = power(lanes, 2 if window.packed else 8, 32)
-    across //= 2 if across > 8 and -lanes % across >= across / 2 and lanes < 4 * across else 1
+    if across > 8 and lanes < 4 * across and -lanes % across >= across / 2:  # half of the last strip would be idle
+        across //= 2
     down = 32 if window.height <= 5 else 64  # a piece walks `window.height` - 1 rows more than its own
     splits = power(tall * wide / SHARE, 1, 64)
-    needed = -(-lanes // across) * -(-tall // down) / splits
-    pieces = min(power(needed / 2 + 0.5), 128 // across)
+    needed = math.ceil(lanes / across) * math.ceil(tall / down) / splits
+    pieces = power((needed + 1) / 2, 1, 128 // across)  # the most that all have work, or nearly
     roles = max(32 // (pieces * across), 1)
     count = job.pairs * job.sizes.table.roles
     tile = {"SPLITS": splits, "ROLES": roles, "PIECES": pieces, "BQ": power(window.count), "BH": down, "BW": across}

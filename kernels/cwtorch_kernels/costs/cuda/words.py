@@ -1,4 +1,4 @@
-"""Device functions that compare uint8 images four pixels at a time, as 32-bit words. The first pixel is the lowest byte."""
+"""Device functions that compare uint8 images four pixels at a time, as words whose lowest byte is the first."""
 # Triton compiles what follows a return, so a choice between returns needs its `else`.
 # ruff: noqa: RET505
 
@@ -16,15 +16,18 @@ PRODUCTS = tl.constexpr("dp4a.u32.u32 $0, $1, $2, $3;")
 def load(
     plane: tl.tensor,
     strides: Strides,
+    width: int,
+    FORM: tl.constexpr,
     y: tl.tensor,
     x: tl.tensor,
-    width: int,
     live: tl.tensor,
     ALIGNED: tl.constexpr,
     FIRST: tl.constexpr = 0,
     END: tl.constexpr = 4,
 ) -> tl.tensor:
     """The four pixels from column `x`, with 0 outside the row. Only those from FIRST up to END need be right."""
+    if FORM.wide:
+        y, x = y.to(tl.int64), x.to(tl.int64)
     if ALIGNED:
         at = plane.to(tl.pointer_type(tl.uint32)) + (y * (strides.row // 4) + (x >> 2))
         word = tl.load(at, live & below(x, width), other=0)
@@ -33,7 +36,8 @@ def load(
         word = tl.zeros(x.shape, tl.uint32)
         for byte in tl.static_range(4):
             if byte >= FIRST and byte < END:
-                word += tl.load(at + byte * strides.column, live & below(x + byte, width), other=0).to(tl.uint32) << 8 * byte
+                value = tl.load(at + byte * tl.cast(strides.column, tl.int64), live & below(x + byte, width), other=0)
+                word += value.to(tl.uint32) << 8 * byte
     return word
 
 

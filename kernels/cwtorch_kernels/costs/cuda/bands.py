@@ -37,6 +37,13 @@ def _by_cell(
     return sums
 
 
+@triton.jit
+def _dealt_out(values: tl.tensor) -> tl.tensor:
+    """The same values, with a thread for each. Otherwise every thread would divide and take the root of them all."""
+    COUNT: tl.constexpr = values.numel
+    return tl.reshape(tl.gather(tl.reshape(values, COUNT), tl.arange(0, COUNT), 0), values.shape)
+
+
 @triton.jit(do_not_specialize=["count"])
 def bands(
     data: Data,
@@ -106,6 +113,8 @@ def bands(
                 total = tl.where(live, added, total)
                 extremes = wider if data.keep is None and data.known is None else pixels.choose(live, wider, extremes)
         sums = table.join(sums, _by_cell(total, first + start, (left, right), FORM, GROUP, WHOLE_CELLS), FORM)
+    if CELLS > 2 and not WHOLE_CELLS:
+        sums = _dealt_out(sums)
     marked = table.anywhere(pixels.out_of_range(extremes, FORM))
     table.write(data, out, sizes, FORM, (b, q, role), sums, marked, steps, split, SPLITS)
 
@@ -143,14 +152,13 @@ def plan(job: Job) -> Plan:
     job = job.interleaved()
     (height, width), (rows, columns), witnesses = job.sizes.picture, job.grid, job.sizes.table.witnesses
     tall, vector, stored = triton.cdiv(height, rows), job.vector(width), job.form.witness == "stored"
-    long_rows = vector > 4 or (vector == 4 and job.form.channels == 1)  # or a thread would load little from each row
-    across = power(width, vector, 256 if long_rows else 128 if stored else 32)
+    across = power(width, vector, 256 if vector > 4 else 128 if stored else 32)
     cells, threads = _cells_at_once(job, across, vector), min(across // vector, 32)
     spans = _spans(job, cells, vector)
     area = tall * max(spans) // job.form.interleaved
     splits = power(area / SHARE, 1, min(power(tall / 16), 64))
-    if tall <= SHORT:  # where bands are narrow a thread takes two, which share the work of starting and finishing
-        warps, down, at_once = 4, 1, (128 if threads == 32 or vector > 4 else 256) // threads
+    if tall <= SHORT:
+        warps, down, at_once = 4, 1, 128 // threads
     else:  # with few witnesses a batch has few programs, so each needs more threads
         warps = power(area / splits / (1024 if witnesses <= 2 else 4096), 2 if stored else 1, 8)
         down = min(32 * warps // threads, power(tall / 4))

@@ -92,6 +92,8 @@ class Form:
     keep_align: int
     members_align: int
     """Powers of two that divide all of a tensor's strides but its columns'."""
+    alike: bool
+    """Whether the two images have the same strides within a plane, so that one offset serves both."""
     wide: bool
     """Whether offsets within a plane, or indices into the table, need 64 bits."""
     interleaved: int = 1
@@ -230,6 +232,7 @@ def describe(
         images_align=_alignment(stacks[1]),
         keep_align=_alignment(stacks[2]),
         members_align=_alignment(stacks[3]),
+        alike=stacks[0][3:] == stacks[1][3:],
         wide=max(farthest, pairs * count * roles, 2 * count * height) >= LARGEST_INDEX,
     )
     return Job(

@@ -60,13 +60,9 @@ def plane(pointer: tl.tensor, strides: Strides, ALIGN: tl.constexpr, b: tl.tenso
 def within(
     plane: tl.tensor, strides: Strides, ALIGN: tl.constexpr, FORM: tl.constexpr, y: tl.tensor, x: tl.tensor
 ) -> tl.tensor:
-    """The address of a plane's pixel. With one channel, no other load could share the sum of the two offsets."""
     if FORM.wide:
         y, x = y.to(tl.int64), x.to(tl.int64)
-    if FORM.channels == 1 and FORM.witness == "stored":
-        return plane + x * strides.column + y * (strides.row // ALIGN * ALIGN)
-    else:
-        return plane + (y * (strides.row // ALIGN * ALIGN) + x * strides.column)
+    return plane + (y * (strides.row // ALIGN * ALIGN) + x * strides.column)
 
 
 @triton.jit
@@ -177,7 +173,10 @@ def witness_at(
     """RIGHT moves the taps by some columns, as a constant in the load that needs no address of its own."""
     real: tl.constexpr = data.support.dtype.element_ty
     at = plane(data.images, sizes.images, FORM.images_align, b, q if FORM.witness == "stored" else 0, c)
-    at = within(at, sizes.images, FORM.images_align, FORM, taps[0], taps[1])
+    if FORM.alike:
+        at = within(at, sizes.edited, FORM.edited_align, FORM, taps[0], taps[1])
+    else:
+        at = within(at, sizes.images, FORM.images_align, FORM, taps[0], taps[1])
     at += tl.cast(sizes.images.column, tl.int64) * RIGHT
     if FORM.witness == "stored":
         value = tl.load(at).to(real)

@@ -20,8 +20,8 @@ REACH = 4
 """The farthest shift. Its 81 sums about fill a thread's registers."""
 SHARE = 1 << 15
 """Pixels of a role that one program takes, about."""
-MOST_PACKED_CHANNELS = 64
-"""With many more, a lane's sum over 64 rows could overflow 32 bits."""
+MOST_PACKED_CHANNELS = 8
+"""With more, the sum over a piece of 64 rows and 128 columns could overflow 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,9 @@ def windows(
             doubts |= suspect
         found = tl.zeros_like(sums)
         for shift in tl.static_range(SHIFTS):
-            found = tl.where(witness == shift, table.fold(totals[shift].to(real), 2, FORM), found)
+            # With one value a thread, the layout and so the order of a sum is always the same.
+            total = table.fold(totals[shift], 2, FORM) if FORM.loss == "max" else tl.sum(totals[shift], 2, keep_dims=True)
+            found = tl.where(witness == shift, total.to(real), found)
         sums = table.join(sums, found, FORM)
 
     # The walk saw values that some shifts do not audit. So where it has doubts, each shift is checked by itself.

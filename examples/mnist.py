@@ -13,6 +13,7 @@ from experiments.panel import slant_class
 from experiments.rotations import coherent, patchwork
 
 STATES, TURNS = 7, [0, -10]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def intervene(digits: torch.Tensor) -> torch.Tensor:
@@ -25,18 +26,19 @@ def main() -> dict[str, tuple[float, float]]:
 
     # 1. Audit. Calibrate on pairs known to be coherent; edits that turn each region its own way are rejected.
     auditor = cw.Auditor(cw.atlas.rotations(TURNS, border="fill"), cw.grid(4, 4))
-    auditor.calibrate(calibration, intervene(calibration))
+    auditor.calibrate(calibration.to(DEVICE), intervene(calibration).to(DEVICE))
     for name, edits in (
         ("coherent", intervene(held_out)),
         ("patchwork", patchwork(rotated(held_out, TURNS), auditor.roles)),
     ):
-        verdict = auditor(held_out, edits)
+        verdict = auditor(held_out.to(DEVICE), edits.to(DEVICE))
         local, accepted = (verdict.local <= auditor.threshold).float().mean(), verdict.accepted.float().mean()
         print(f"{name} edits: {local:.1%} pass region by region, {accepted:.1%} as a whole")
 
     # 2. Relation. Which changes of slant does the audit accept? Held-out pairs bound the mass that the panel missed.
     edits = intervene(panel)
-    relation = cw.project(auditor, panel, edits, slant_class(panel), slant_class(edits), states=STATES)
+    classes = slant_class(panel), slant_class(edits)
+    relation = cw.project(auditor, panel.to(DEVICE), edits.to(DEVICE), *classes, states=STATES)
     before, after = slant_class(held_out), slant_class(intervene(held_out))
     budget = cw.bounds.calibrate_budget(~relation.contains(before, after), beta=0.01)
     print(f"relation: {len(relation)} of {STATES**2} changes of slant, with a budget of {budget.mass:.4f}")

@@ -1,8 +1,8 @@
 """Affine minimax, convex audits, minimal certificates, and the structural and feature losses."""
 
 from functools import partial
+from importlib.util import find_spec
 
-import cvxpy as cp
 import numpy as np
 import torch
 from scipy.optimize import linprog
@@ -47,6 +47,10 @@ def affine(device, dimension, kind="random", roles=100_000):
 
 def cone_program(roles, count, limits):
     """The peer's program, compiled once: a cone for each role, with the root of its Gram matrix as a parameter."""
+    if not find_spec("cvxpy"):
+        return None
+    import cvxpy as cp
+
     theta, level, roots = cp.Variable(count), cp.Variable(), cp.Parameter((roles * (count + 1), count + 1))
     residuals = cp.reshape(roots @ cp.hstack([theta, -np.ones(1)]), (roles, count + 1), order="C")
     problem = cp.Problem(cp.Minimize(level), [cp.SOC(level * np.ones(roles), residuals, axis=1), *limits(theta)])
@@ -79,7 +83,7 @@ def convex(device, kind, count, cells, side=64, pairs=256, diagnostics=False):
     else:
         source = textures(device, pairs, count, 3, side, side)
         edited, other = (torch.randn(2, pairs, count, 1, 1, 1, device=device).softmax(2) * source).sum(2)
-        atlas, solve = cw.atlas.mixtures(count), cone_program(cells**2, count, lambda w: [w >= 0, cp.sum(w) == 1])
+        atlas, solve = cw.atlas.mixtures(count), cone_program(cells**2, count, lambda w: [w >= 0, w.sum() == 1])
     edited[::2, :, :, side // 2 :] = other[::2, :, :, side // 2 :]
     edited = edited + 0.005 * torch.randn_like(edited)
     auditor = cw.Auditor(atlas, cw.grid(cells), threshold=0.01)
@@ -99,7 +103,8 @@ def convex(device, kind, count, cells, side=64, pairs=256, diagnostics=False):
     def cvxpy():
         return solve(torch.cat([grams(*part) for part in zip(source.split(8), edited.split(8), strict=True)]))
 
-    return Contest(lambda: auditor(source, edited, diagnostics).grade, {"cvxpy, pair by pair": cvxpy}, within(1e-6))
+    rivals = {} if solve is None else {"cvxpy, pair by pair": cvxpy}
+    return Contest(lambda: auditor(source, edited, diagnostics).grade, rivals, within(1e-6))
 
 
 def certificate(device, kind, exceptions):

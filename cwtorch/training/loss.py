@@ -10,6 +10,7 @@ from cwtorch.audit.evaluate import Evaluator, PairBatch, Request
 from cwtorch.checks import number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
+from cwtorch_kernels.dispatch import signature
 from cwtorch_kernels.loss.op import reduce_grades, smooth_grades
 from cwtorch_kernels.select.op import select_witness
 
@@ -65,7 +66,12 @@ class WitnessLoss(torch.nn.Module):
         else:
             verdict = evaluator.audit(batch, Request(check_range=False), sync=False)
             grades, reason = verdict.deciding_grade, verdict.reason
-        return reduce_grades(grades, reason=reason, counted=counted, hinge=hinge, reduction=self.reduction)
+        launches = evaluator.launches("loss") if counted is None else None
+        if launches is not None:
+            launches = launches.setdefault((hinge, self.reduction, signature(grades), signature(reason)), {})
+        return reduce_grades(
+            grades, reason=reason, counted=counted, hinge=hinge, reduction=self.reduction, launches=launches
+        )
 
     def _smoothed(self, evaluator: Evaluator, batch: PairBatch) -> tuple[Tensor, Tensor]:
         """Each pair's smoothed grade, and its reason."""

@@ -3,7 +3,6 @@
 from functools import cache
 from itertools import combinations
 
-import cvxpy as cp
 import numpy as np
 import pytest
 import torch
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")  # 
 TRIANGLE = np.array([[-1.0, 0, 0], [0, -1, 0], [1, 1, 0], [0, 0, 1], [0, 0, -1]]), np.array([0, 0, 1.2, 0.3, 0.3])
 DOMAINS = {
     "box": (lambda: cw.atlas.box([0, -1, 0.2], [0.4, 1, 0.2]), lambda w: [w >= [0, -1, 0.2], w <= [0.4, 1, 0.2]]),
-    "simplex": (lambda: cw.atlas.simplex(3), lambda w: [w >= 0, cp.sum(w) == 1]),
+    "simplex": (lambda: cw.atlas.simplex(3), lambda w: [w >= 0, w.sum() == 1]),
     "polytope": (lambda: cw.atlas.polytope(*TRIANGLE), lambda w: [TRIANGLE[0] @ w <= TRIANGLE[1]]),
     "flat polytope": (
         lambda: cw.atlas.polytope(np.vstack([-np.eye(3), [[1, 2, 1], [-1, -2, -1]]]), [0, 0, 0, 1, -1]),
@@ -28,6 +27,8 @@ DOMAINS = {
 def oracle(basis, edited, masks, limits):
     """The grade of any set of roles with no exceptions. `basis` is (K,C,H,W), and `masks` (M,H,W) weights."""
     basis, edited, masks = (each.detach().cpu().double().numpy() for each in (basis, edited, masks))
+    import cvxpy as cp  # here, so that the other tests run without it
+
     weights, level, excused = cp.Variable(len(basis)), cp.Variable(), cp.Parameter(len(masks))
     costs = []
     for mask in masks:

@@ -31,6 +31,8 @@ class Launcher:
     def __init__(self, kernel: Any, grid: tuple[int, ...], /, **fixed: Any) -> None:
         if any(size > limit for size, limit in zip(grid, LONGEST_GRID, strict=False)):
             raise ValueError(f"A GPU cannot launch a grid of {grid}. Use a smaller batch.")
+        if fixed.get("num_warps", 4) not in (1, 2, 4, 8, 16):  # the interpreter would not notice
+            raise ValueError(f"num_warps was {fixed['num_warps']}, and must be 1, 2, 4, 8 or 16.")
         if mixed := [name for name, value in fixed.items() if _is_mixed(value)]:
             raise TypeError(f"{', '.join(mixed)} must hold only tuples, or none.")
         self._kernel, self._grid, self._fixed = kernel, (*grid, 1, 1)[:3], fixed

@@ -121,6 +121,8 @@ def test_later_launches_skip_the_jit_and_follow_the_current_stream(gpu, monkeypa
 def test_a_launcher_refuses_what_would_fail_on_a_gpu():
     with pytest.raises(ValueError, match="smaller batch"):
         Launcher(None, (1, 65536))
+    with pytest.raises(ValueError, match="num_warps was 0"):
+        Launcher(None, (1,), num_warps=0)
     with pytest.raises(TypeError, match="steps must hold only tuples"):
         Launcher(None, (1,), steps=((4, 1), None))
 

@@ -60,6 +60,11 @@ def test_roles_are_weighed_under_any_known_columns(kind, count):
     assert_agrees(WEIGH_ROLES, *tensors, grid=layout.grid, min_support=0.25)
 
 
+def test_a_single_pixel_is_weighed():
+    layout, keep = some_roles("grid", 1, 1, 1, None), torch.ones(1, 1, 1, dtype=torch.bool)
+    assert_agrees(WEIGH_ROLES, torch.ones(1, 6), layout.members, layout.boxes, keep, None, grid=(2, 3), min_support=0)
+
+
 @pytest.mark.parametrize(("dtype", "pairs"), [(torch.float16, 6), (torch.float64, 130)])
 def test_one_bright_value_anywhere_clears_a_dark_picture(dtype, pairs):
     source = (torch.rand(pairs, 2, 9, 21, 3).movedim(-1, 2)[..., :20] / 255).to(dtype)

@@ -279,7 +279,7 @@ def prepare_weigh_roles(
     parts = grid or [math.isqrt(roles)] * 2
     box = triton.cdiv(height, parts[0]), triton.cdiv(width, parts[1])
     # A band may take many more tiles than a role, since there are few bands.
-    busiest = max(math.prod(box) // 4, min(height, reference.BAND) * width // 16)
+    busiest = max(math.prod(box) // 4, min(height, reference.BAND) * width // 16, 1)
     warps = min(triton.next_power_of_2(triton.cdiv(busiest, WARP_PIXELS)), 8)
     packed = count > 1 and kind != "weights"
     limits = warps * WARP_PIXELS, 32 if packed else 128

@@ -83,11 +83,12 @@ def _measure(
 
 
 class Proof(NamedTuple):
-    """Each is (B,2)."""
+    """Each array is (B,2)."""
 
     ends: Floats  # 0 for an infeasible item
     largest: Floats  # of the payoffs' sizes
     smallest: Floats  # of those other than 0
+    uneven: bool  # whether any payoff is `WIDE` times 1, or times another
 
 
 def priced(program: Program, payoffs: Floats, answer: Answer) -> tuple[Floats, Floats]:
@@ -146,11 +147,13 @@ def certify(
             f"{misplaced[item, end]:.3g} of the mass, with a duality gap of {gap[item, end]:.3g}. "
             "Raise max_iterations if you set it; else try another solver or, in a layer, more smoothing."
         )
+    uneven = bool(largest.max(initial=0) > WIDE * smallest.min(initial=1))
+    if uneven:  # `least` can then be a huge cell's rounding, which would swamp the potentials of the others
+        proved &= abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest))
     if program.exact:
-        # Beside a huge payoff, `least` can be that cell's rounding, and would swamp the potentials of the others.
-        moved = proved & (abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest)))
-        answer.potentials[..., : support.shape[0]] += np.where(moved, least, 0)[..., None]
-    return Proof(np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0, largest, smallest)  # −0 becomes 0
+        answer.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]
+    ends = np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0  # the sum turns −0 into 0
+    return Proof(ends, largest, smallest, uneven)
 
 
 @kernel

@@ -25,16 +25,22 @@ class Transport:
     high(y) − low(y) into a column of its own; one more row fills those columns with 1 − Σ low, which leaves
     exactly mass 1 for the relation. The columns are treated alike.
 
+    Args:
+        favoured: cells that will be far cheaper than the rest, and so should decide the order of the nodes.
+
     Attributes:
         deficiency: (B,) the least mass that a plan must put outside the relation.
         blocked: (B,K₀) a set of rows that attains it, where the marginals are exact.
         carried: (B,N) the marginals of the maximum flow.
     """
 
-    def __init__(self, relation: Relation, low: Floats, high: Floats) -> None:
+    def __init__(self, relation: Relation, low: Floats, high: Floats, favoured: Relation | None = None) -> None:
         self.program = Program.flow(relation, low, high)
         self.rows, self.cols, self.shape, masses = relation.rows, relation.cols, relation.shape, low
-        positions = edge_positions(self.rows, self.cols, self.shape, high, exact=self.program.exact)
+        # With priced cells or narrow intervals, laws far from a relation's edge are solved faster breadth-first.
+        near_only = favoured is not None or (not self.program.exact and high.sum() < 2.04 * len(high))
+        cells = relation if favoured is None else favoured
+        positions = edge_positions(cells.rows, cells.cols, self.shape, high, near_only=near_only)
         if not self.program.exact:
             (k0, k1), spare = relation.shape, high - low
             y0, y1, hub = np.arange(k0), np.arange(k1), k0 + k1

@@ -5,7 +5,7 @@ states were shuffled. A dense band or triangle is numbered along one of its edge
 Masses are 64-bit integers: no flow is ever almost zero.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,32 +30,30 @@ class Network(NamedTuple):
     tail: Index  # (E,)
     head: Index  # (E,)
     first: Ints  # (N + 1,) the first arc whose later node is this one
-    starts: Ints  # (N + 1,) where each node's arcs begin in `incident`
+    starts: Ints  # (N + 2,) where each node's arcs begin in `incident`; the last entry is spare
     incident: Index  # (2E,)
     reach: int  # the mean distance between an arc's nodes
     along_edge: bool  # whether the nodes follow `edge_positions`
 
 
 @kernel
-def _incidence(tail: Index, head: Index, nodes: int) -> tuple[Ints, Index]:
-    starts = np.zeros(nodes + 2, np.int64)
+def _fill_incidence(tail: Index, head: Index, starts: Ints, incident: Index) -> None:
+    starts[:] = 0
     for arc in range(len(tail)):
         starts[tail[arc] + 2] += 1
         starts[head[arc] + 2] += 1
-    for node in range(nodes):
+    for node in range(len(starts) - 2):
         starts[node + 2] += starts[node + 1]
-    incident = np.empty(2 * len(tail), np.uint32)
     for arc in range(len(tail)):
         for end in (tail[arc], head[arc]):
             incident[starts[end + 1]] = arc
             starts[end + 1] += 1
-    return starts[:-1], incident
 
 
 @kernel
 def _breadth_first(tail: Index, head: Index, starts: Ints, incident: Index) -> Index:
     """All nodes, each component searched twice: the second time from where the first search ended."""
-    order = np.empty(len(starts) - 1, np.uint32)
+    order = np.empty(len(starts) - 2, np.uint32)
     visits = np.zeros(len(order), np.uint8)
     done = 0
     for seed in range(len(order)):
@@ -81,48 +79,57 @@ def _breadth_first(tail: Index, head: Index, starts: Ints, incident: Index) -> I
 
 
 @kernel
-def _renumbered(rows: Index, cols: Index, nodes: int, order: Index) -> tuple[Any, ...]:
-    starts, incident = _incidence(rows, cols, nodes)
-    state = order if len(order) else _breadth_first(rows, cols, starts, incident)
+def _renumber(rows: Index, cols: Index, net: Network) -> int:
+    """Fill the arrays of `net`, and return its reach. Returning arrays would turn Ctrl-C into a SystemError."""
+    state, nodes = net.state, len(net.state)
+    starts, incident = net.starts, net.incident  # by the old numbers at first
+    _fill_incidence(rows, cols, starts, incident)
+    if not net.along_edge:
+        for node, found in enumerate(_breadth_first(rows, cols, starts, incident)):
+            state[node] = found
     place = np.empty(nodes, np.uint32)
     for node in range(nodes):
         place[state[node]] = node
-    edge, tail, head = np.empty_like(rows), np.empty_like(rows), np.empty_like(rows)
-    first = np.zeros(nodes + 1, np.int64)
-    arcs = spans = 0
+    arcs = spans = net.first[0] = 0
     for node in range(nodes):
         for e in incident[starts[state[node]] : starts[state[node] + 1]]:
             row, col = place[rows[e]], place[cols[e]]
             if max(row, col) == node:
-                edge[arcs], tail[arcs], head[arcs] = e, row, col
+                net.edge[arcs], net.tail[arcs], net.head[arcs] = e, row, col
                 arcs += 1
                 spans += node - min(row, col)
-        first[node + 1] = arcs
-    starts, incident = _incidence(tail, head, nodes)
-    return state, edge, tail, head, first, starts, incident, spans // max(arcs, 1)
+        net.first[node + 1] = arcs
+    _fill_incidence(net.tail, net.head, net.starts, net.incident)
+    return spans // max(arcs, 1)
 
 
 def network(rows: Ints, cols: Ints, shape: tuple[int, int], positions: Ints | None = None) -> Network:
     """`positions` (N,) orders the nodes, in place of the breadth-first search."""
-    order = np.empty(0, np.uint32) if positions is None else positions.argsort(kind="stable").astype(np.uint32)
-    state, *rest = _renumbered(rows.astype(np.uint32), cols.astype(np.uint32) + shape[0], sum(shape), order)
-    return Network._make((state, state < shape[0], *rest, positions is not None))
+    nodes, arcs = sum(shape), len(rows)
+    state = np.empty(nodes, np.uint32) if positions is None else positions.argsort(kind="stable").astype(np.uint32)
+    edge, tail, head = (np.empty(arcs, np.uint32) for _ in range(3))
+    first, starts = np.empty(nodes + 1, np.int64), np.empty(nodes + 2, np.int64)
+    incident, is_row = np.empty(2 * arcs, np.uint32), np.empty(nodes, bool)
+    net = Network(state, is_row, edge, tail, head, first, starts, incident, 0, along_edge=positions is not None)
+    reach = _renumber(rows.astype(np.uint32), cols.astype(np.uint32) + shape[0], net)
+    np.less(state, shape[0], out=is_row)
+    return net._replace(reach=reach)
 
 
-def edge_positions(rows: Ints, cols: Ints, shape: tuple[int, int], masses: Floats, *, exact: bool) -> Ints | None:
+def edge_positions(rows: Ints, cols: Ints, shape: tuple[int, int], masses: Floats, *, near_only: bool) -> Ints | None:
     """(N,) places along the diagonal edge of a dense relation that `masses` (B,N) may press against, if it has one.
 
     Two similar laws under y′ ≥ y keep all their mass near that edge. The program is then a narrow band in effect,
-    which a breadth-first search cannot see.
+    which a breadth-first search cannot see. With `near_only`, an edge counts only if the laws' mean step is close to it.
     """
-    if not _DENSE * sum(shape) <= len(rows) < shape[0] * shape[1] or not len(masses):
+    if len(rows) < _DENSE * sum(shape) or len(rows) == shape[0] * shape[1] or not len(masses):
         return None
     y0, y1 = np.arange(shape[0]), np.arange(shape[1])
     starts = np.unique(np.searchsorted(rows, np.arange(shape[0] + 1)))
     firsts, lasts = (cols[cells] - rows[cells] for cells in (starts[:-1], starts[1:] - 1))
     extremes = (firsts, firsts.min()), (lasts, lasts.max())
     edges = [int(step) for steps, step in extremes if 4 * (steps == step).sum() >= len(steps)]
-    if len(edges) == 2 or not exact:  # far from the edge, such programs are solved faster breadth-first
+    if len(edges) == 2 or near_only:
         mu0, mu1 = np.split(masses.sum(0), [shape[0]])
         shift = (mu1 @ y1) / mu1.sum() - (mu0 @ y0) / mu0.sum()
         edges = [step for step in edges if 16 * abs(shift - step) < lasts.max() - firsts.min()]

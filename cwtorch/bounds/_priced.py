@@ -5,19 +5,22 @@ import numpy as np
 from cwtorch.bounds._flow import Transport
 from cwtorch.bounds._inputs import Flags, Floats
 from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds.relation import Relation
 
 _STEPS = 200
 _NOISE = 1e-14
 
 
-def solve(program: Program, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int) -> Answer:
-    """Both ends of a program whose one constraint is a budget.
+def solve(
+    program: Program, relation: Relation, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int
+) -> Answer:
+    """Both ends of a program whose one constraint is a budget outside `relation`.
 
     The search keeps a cheap plan that overspends and a dear one that does not, and tries the price at which
     they tie. A better plan replaces one of them. If there is none, their mixture that spends the budget is
     optimal. A search that does not settle leaves a gap, which the certificate check refuses.
     """
-    transport = Transport(program.support, program.low, program.high)
+    transport = Transport(program.support, program.low, program.high, favoured=relation)
     outside, budgets, signs = program.weights[0], program.limits, np.array([[1.0], [-1.0]])
     costs, size = signs * payoffs, abs(payoffs).max(-1)
 

@@ -72,7 +72,7 @@ class Solver:
         proof = certify(self.program, payoffs, answer, self.shortfall, tolerance)
         if self.query.constrained:
             _precision.check_constraints(self.program, answer)
-        if _precision.is_wide(proof, scale).any():
+        if proof.uneven and _precision.is_wide(proof, scale).any():
             proof, answer = self._sharpen(payoffs, answer, proof, tolerance, scale)
         return proof.ends, answer
 
@@ -123,7 +123,7 @@ class Solver:
                 raise SolverError("HiGHS calls a program infeasible for which a feasible flow is known.")
             return answer
         if self.query.budgeted:
-            return _priced.solve(self.solvable(), payoffs, wanted, self.name, self.max_iterations)
+            return _priced.solve(self.solvable(), self.query.relation, payoffs, wanted, self.name, self.max_iterations)
         hard = program.support is self.query.relation
         transport = self.hall if hard else Transport(program.support, program.low, program.high)
         return transport.solve(payoffs, wanted, self.name, self.max_iterations)

@@ -110,8 +110,9 @@ def race(p: Tensor, q: Tensor) -> Race:
 
 
 def _pair(p: Any, q: Any) -> tuple[Tensor, Tensor]:
-    states.same_scale({"p": p, "q": q})
-    p, q = states.laws({"p": p, "q": q})
+    if states.is_labelled(p) or states.is_labelled(q):
+        states.same_scale({"p": p, "q": q})
+        p, q = states.laws({"p": p, "q": q})
     p, q = _checks.law("p", p, like=q), _checks.law("q", q, like=p)
     if p.shape[-1] != q.shape[-1]:
         raise InputError(f"p has {p.shape[-1]} classes and q has {q.shape[-1]}. Pass laws on the same ones.")

@@ -66,7 +66,8 @@ def _measure(
         for edge in range(len(rows)):
             row, col = np.uint64(rows[edge]), np.uint64(cols[edge])
             reduced, size = sign * payoff[edge] - potential[row] - potential[col], abs(payoff[edge])
-            least, largest, smallest = min(least, reduced), max(largest, size), min(smallest, size or np.inf)
+            least, largest = min(least, reduced), max(largest, size)
+            smallest = min(smallest, size if size > 0 else np.inf)
             if flow[edge] != 0:
                 sums[row] += flow[edge]
                 sums[col] += flow[edge]
@@ -78,8 +79,9 @@ def _measure(
             misplaced += max(low[item, node] - sums[node], sums[node] - high[item, node], 0)
             gap += potential[node] * (sums[node] - (low[item, node] if potential[node] > 0 else high[item, node]))
             highest = max(highest, abs(potential[node]))
-        for k, value in enumerate((cost, misplaced + abs(total - 1), least, gap, largest, smallest, highest)):
-            found[k, item, end] = value
+        found[0, item, end], found[1, item, end] = cost, misplaced + abs(total - 1)
+        found[2, item, end], found[3, item, end] = least, gap
+        found[4, item, end], found[5, item, end], found[6, item, end] = largest, smallest, highest
 
 
 class Proof(NamedTuple):

@@ -47,7 +47,7 @@ class Transport:
             self.rows = np.concatenate([self.rows, y0, 0 * y0 + hub, k0 + y1, k0 + y1])
             self.cols = np.concatenate([self.cols, k1 + y0, k1 + y0, y1, 0 * y1 + hub])
             self.shape = (hub + 1, hub + 1)
-            fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in np.hsplit(low, [k0]))
+            fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in (low[:, :k0], low[:, k0:]))
             masses = np.hstack([high[:, :k0], spare[:, k0:], fill0, high[:, k0:], spare[:, :k0], fill1])
             if positions is not None:  # each state's own spare node lies beside it, and the hubs come last
                 last = [positions.max() + 1]
@@ -74,7 +74,8 @@ class Transport:
             arguments = self.net, payoffs, feasible, self.flows, self.unit, max_iterations, flows, potentials
             run_ranges(both_ends, 2 * count, 64 * flows.size, *arguments)
         if not self.program.exact:
-            (k0, k1), (f, g) = self.program.support.shape, np.split(potentials, 2, axis=-1)
+            (k0, k1), half = self.program.support.shape, self.shape[0]
+            f, g = potentials[..., :half], potentials[..., half:]
             potentials = np.concatenate([f[..., :k0] - f[..., -1:], g[..., :k1] - g[..., -1:]], axis=-1)
         flows = np.ascontiguousarray(flows[..., :edges])
         return Answer(flows, potentials, np.empty((count, 2, 0)), feasible)

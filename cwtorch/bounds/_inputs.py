@@ -120,6 +120,8 @@ def counts(name: str, value: Any) -> Floats:
 
 
 def batch_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    if not any(shapes.values()):
+        return ()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -129,4 +131,6 @@ def batch_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def flat(values: Tensor, batch: tuple[int, ...]) -> Tensor:
     """(...,X) as (B,X)."""
-    return values.expand(*batch, -1).reshape(math.prod(batch), values.shape[-1])
+    if values.shape[:-1] != batch:
+        values = values.expand(*batch, -1)
+    return values.reshape(math.prod(batch), values.shape[-1])

@@ -130,7 +130,7 @@ class Query:
             given=() if self.given is None else self.given.shape[:-1],
         )
         refuse_large_batch(math.prod(self.batch) * max(len(self.support), k0 + k1), "Split the batch.")
-        self.budgets: Floats = np.broadcast_to(budgets, self.batch).flatten()
+        self.budgets: Floats = np.full(self.batch, budgets).ravel()
         self.payoff = _inputs.flat(values, self.batch if values.ndim > 1 else ())
         self.counted = None
         if self.given is not None:

@@ -154,7 +154,8 @@ def sharp_bounds(
     divisor = np.where(lost[:, None], math.nan, divisor)
     if lost.any():
         flows = np.where(lost[:, None, None], math.nan, flows)
-    f, g = (_ends(query, part) for part in np.split(potentials / divisor[..., None], [k0], axis=-1))
+    potentials = potentials / divisor[..., None]
+    f, g = _ends(query, potentials[..., :k0]), _ends(query, potentials[..., k0:])
     prices = (answer.prices[..., 0] if query.budgeted else np.zeros_like(ends)) / divisor
     lower, upper = _ends(query, values)
     return SharpBounds(

@@ -80,7 +80,7 @@ def _breadth_first(tail: Index, head: Index, starts: Ints, incident: Index) -> I
 
 @kernel
 def _renumber(rows: Index, cols: Index, net: Network) -> int:
-    """Fill the arrays of `net`, and return its reach. Returning arrays would turn Ctrl-C into a SystemError."""
+    """Fill `net`, and return its reach. Returning arrays would turn Ctrl-C into a SystemError."""
     state, nodes = net.state, len(net.state)
     starts, incident = net.starts, net.incident  # by the old numbers at first
     _fill_incidence(rows, cols, starts, incident)

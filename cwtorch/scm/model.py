@@ -10,11 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cwtorch import checks, storage, tables
+from cwtorch import checks, tables
 from cwtorch.bounds import Relation
 from cwtorch.bounds._inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike
 from cwtorch.scm import _checks, saving
 from cwtorch.scm.answers import Answer, certain
 from cwtorch.scm.columns import Levels, Numbers, absent, listed
@@ -169,14 +170,12 @@ class CausalModel:
         """The fitted equations: an ordinal one has `cutpoints`, and a continuous one `noise`."""
         return self.fitted.mechanisms
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the fitted model as one safetensors file."""
         saving.save(path, self.fitted)
 
     @classmethod
-    def load(
-        cls, path: storage.PathLike, device: torch.device | str = "cpu", kernels: Mapping[str, Any] | None = None
-    ) -> Self:
+    def load(cls, path: PathLike, device: torch.device | str = "cpu", kernels: Mapping[str, Any] | None = None) -> Self:
         """Read what `save` wrote. No code in the file is run.
 
         Args:

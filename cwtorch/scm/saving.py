@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cwtorch import storage
 from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import kernels
 from cwtorch.scm.gp.posterior import Posterior
@@ -19,7 +20,7 @@ from cwtorch.scm.propagation import Fitted
 KIND, VERSION = "causal model", 1
 
 
-def save(path: storage.PathLike, model: Fitted) -> None:
+def save(path: PathLike, model: Fitted) -> None:
     entries = []
     tensors: dict[str, Tensor] = {}
     for k, (name, node) in enumerate(model.nodes.items()):
@@ -42,7 +43,7 @@ def save(path: storage.PathLike, model: Fitted) -> None:
     storage.save(path, KIND, VERSION, {"nodes": entries}, tensors)
 
 
-def load(path: storage.PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitted:
+def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitted:
     config, tensors = storage.load(path, KIND, VERSION)
     nodes: dict[str, Node] = {}
     columns: dict[str, Column] = {}

@@ -7,8 +7,8 @@ from typing import Any
 
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
+from cwtorch.io.outputs import PathLike
 from cwtorch.scm.nodes import KINDS, Node, Root
-from cwtorch.storage import PathLike
 
 
 def read_spec(path: PathLike) -> dict[str, Node]:

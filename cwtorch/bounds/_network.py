@@ -120,7 +120,7 @@ def edge_positions(rows: Ints, cols: Ints, shape: tuple[int, int], masses: Float
     """(N,) places along the diagonal edge of a dense relation that `masses` (B,N) may press against, if it has one.
 
     Two similar laws under y′ ≥ y keep all their mass near that edge. The program is then a narrow band in effect,
-    which a breadth-first search cannot see. With `near_only`, an edge counts only if the laws' mean step is close to it.
+    which a breadth-first search cannot see. With `near_only`, an edge counts only if the laws' mean step is near it.
     """
     if len(rows) < _DENSE * sum(shape) or len(rows) == shape[0] * shape[1] or not len(masses):
         return None

@@ -37,9 +37,8 @@ def mask(data: bytearray, marks: str) -> Tensor:
         values = values * 255 if values.max() <= 1 else values
     if alpha is not None and not is_opaque(alpha):
         opacity = alpha.numpy()
-        unmarked = np.float32(
-            0 if marks == "white" else np.iinfo(opacity.dtype).max
-        )  # what shows through a clear layer
+        # A clear layer shows the colour that marks nothing.
+        unmarked = np.float32(0 if marks == "white" else np.iinfo(opacity.dtype).max)
         values = unmarked + (values - unmarked) * (opacity / np.float32(max(opacity.max(), 1)))
     cut = 0.5 if lossy and values.max() > NEARLY_ZERO else FAINTEST_MARK
     return torch.from_numpy(_brighter(values, cut) if marks == "white" else _darker(values, cut))

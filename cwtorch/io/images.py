@@ -27,6 +27,8 @@ except (ImportError, RuntimeError):  # as on a GPU host where nothing can be ins
 
 MAX_PIXELS = 1 << 27
 MAX_FILE_BYTES = 1 << 31
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+"""Without O_NONBLOCK, opening a named pipe would wait for ever."""
 _NOT_PICTURES = frozenset(("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"))
 """Pillow recognises these, but cannot decode them by itself. For EPS it would run Ghostscript."""
 _LOSSY = frozenset(("jpeg", "mpo", "tiff_jpeg", "webp", "avif", "heic"))
@@ -48,8 +50,7 @@ def pillow_suffixes() -> dict[str, str]:
 
 
 def read_file(path: str) -> bytearray:
-    # Without O_NONBLOCK, opening a named pipe would wait for ever.
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+    descriptor = os.open(path, _READING)
     try:
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode):

@@ -14,7 +14,7 @@ import pyarrow as pa
 from cwtorch import tables
 from cwtorch.errors import InputError
 from cwtorch.io.images import pillow_suffixes
-from cwtorch.io.run_files import is_run_file
+from cwtorch.io.run_files import PICTURES, is_run_file
 from cwtorch.scoring.embedded import Embedded
 
 IMAGES = ("source", "edited", "mask", "labels")
@@ -63,11 +63,12 @@ def _printable(path: str) -> str:
     return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _files_in(folder: Path) -> Iterator[tuple[str, bool]]:
-    """The relative paths at any depth, and whether each is hidden. A hidden folder is given as one path."""
+def _files_in(folder: Path) -> Iterator[tuple[str, str]]:
+    """The relative paths at any depth, and their suffixes. A hidden file has none; a hidden folder is one such file."""
     pending: list[tuple[str, tuple[Path, ...]]] = [("", (folder.resolve(),))]
     while pending:
         prefix, ancestors = pending.pop()
+        may_be_drawn = os.path.basename(os.path.abspath(folder / prefix)) == PICTURES  # by a run, for its report
         with os.scandir(folder / prefix) as entries:
             for entry in entries:
                 name = entry.name
@@ -75,8 +76,10 @@ def _files_in(folder: Path) -> Iterator[tuple[str, bool]]:
                 if not hidden and entry.is_dir():
                     if (real := Path(entry.path).resolve()) not in ancestors:
                         pending.append((f"{prefix}{name}/", (*ancestors, real)))
-                elif not _LITTER.fullmatch(name) and not is_run_file(entry.path):
-                    yield _printable(prefix + name), hidden
+                    continue
+                suffix = "" if hidden else _suffix(name)
+                if (suffix in _USUAL and not may_be_drawn) or not (_LITTER.fullmatch(name) or is_run_file(entry.path)):
+                    yield _printable(prefix + name), suffix
 
 
 def _images_in(folder: Path, skipped: list[str]) -> dict[str, str]:
@@ -91,8 +94,7 @@ def _images_in(folder: Path, skipped: list[str]) -> dict[str, str]:
         if (other := found.setdefault(stem := _stem(path), path)) != path:
             raise InputError(f"{other!r} and {path!r} in {folder} share the id {stem!r}. Rename one.")
 
-    for path, hidden in _files_in(folder):
-        suffix = "" if hidden else _suffix(path)
+    for path, suffix in _files_in(folder):
         if suffix in _USUAL:
             add(usual, path)
         else:

@@ -153,7 +153,11 @@ class Pairs(Dataset[dict[str, Any]]):
         return self._row(index)[name]
 
     def _path(self, name: str, cell: str) -> str:
-        root = "" if os.path.isabs(cell) else f"{self._listing.roots[name]}{os.sep}"
+        root = (
+            ""
+            if cell.startswith("/") or (os.name == "nt" and os.path.isabs(cell))
+            else f"{self._listing.roots[name]}{os.sep}"
+        )
         if cell.isascii():
             return root + cell
         # macOS decomposes accents, so a manifest and its files may spell a name differently.

@@ -92,6 +92,7 @@ def test_every_file_is_listed_or_named_as_skipped(save, noise, auditor, tmp_path
         pairs = cw.scoring.Pairs(tmp_path / "a", tmp_path / "b")
         assert pairs.skipped == tuple(str(tmp_path / name) for name in skipped)
         cw.scoring.score(pairs, auditor, tmp_path / "b")
+        save("b/pictures/0-1-0123456789abcdef.jpg", pixels)  # as a report draws them
         assert cw.scoring.read_results(tmp_path / "b").accepted.tolist() == [True, True, False]
 
 

@@ -25,23 +25,29 @@ class Transport:
     high(y) − low(y) into a column of its own; one more row fills those columns with 1 − Σ low, which leaves
     exactly mass 1 for the relation. The columns are treated alike.
 
+    Args:
+        favoured: cells that will be far cheaper than the rest, and so should decide the order of the nodes.
+
     Attributes:
         deficiency: (B,) the least mass that a plan must put outside the relation.
         blocked: (B,K₀) a set of rows that attains it, where the marginals are exact.
         carried: (B,N) the marginals of the maximum flow.
     """
 
-    def __init__(self, relation: Relation, low: Floats, high: Floats) -> None:
+    def __init__(self, relation: Relation, low: Floats, high: Floats, favoured: Relation | None = None) -> None:
         self.program = Program.flow(relation, low, high)
         self.rows, self.cols, self.shape, masses = relation.rows, relation.cols, relation.shape, low
-        positions = edge_positions(self.rows, self.cols, self.shape, high, exact=self.program.exact)
+        # With priced cells or narrow intervals, laws far from a relation's edge are solved faster breadth-first.
+        near_only = favoured is not None or (not self.program.exact and high.sum() < 2.04 * len(high))
+        cells = relation if favoured is None else favoured
+        positions = edge_positions(cells.rows, cells.cols, self.shape, high, near_only=near_only)
         if not self.program.exact:
             (k0, k1), spare = relation.shape, high - low
             y0, y1, hub = np.arange(k0), np.arange(k1), k0 + k1
             self.rows = np.concatenate([self.rows, y0, 0 * y0 + hub, k0 + y1, k0 + y1])
             self.cols = np.concatenate([self.cols, k1 + y0, k1 + y0, y1, 0 * y1 + hub])
             self.shape = (hub + 1, hub + 1)
-            fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in np.hsplit(low, [k0]))
+            fill0, fill1 = ((1 - part.sum(1, keepdims=True)).clip(min=0) for part in (low[:, :k0], low[:, k0:]))
             masses = np.hstack([high[:, :k0], spare[:, k0:], fill0, high[:, k0:], spare[:, :k0], fill1])
             if positions is not None:  # each state's own spare node lies beside it, and the hubs come last
                 last = [positions.max() + 1]
@@ -68,7 +74,8 @@ class Transport:
             arguments = self.net, payoffs, feasible, self.flows, self.unit, max_iterations, flows, potentials
             run_ranges(both_ends, 2 * count, 64 * flows.size, *arguments)
         if not self.program.exact:
-            (k0, k1), (f, g) = self.program.support.shape, np.split(potentials, 2, axis=-1)
+            (k0, k1), half = self.program.support.shape, self.shape[0]
+            f, g = potentials[..., :half], potentials[..., half:]
             potentials = np.concatenate([f[..., :k0] - f[..., -1:], g[..., :k1] - g[..., -1:]], axis=-1)
         flows = np.ascontiguousarray(flows[..., :edges])
         return Answer(flows, potentials, np.empty((count, 2, 0)), feasible)

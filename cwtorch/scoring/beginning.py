@@ -12,7 +12,7 @@ from cwtorch.errors import InputError
 from cwtorch.io import outputs
 from cwtorch.io.run_files import AUDITOR_FILE, PARTS, PICTURE_NAME, PICTURES, REPORT_FILE, RUN_FILE, run_format
 from cwtorch.scoring.plan import FORMAT, Run
-from cwtorch.scoring.results import Folder, auditor_header, part_files, part_marks, writing
+from cwtorch.scoring.results import Folder, auditor_header, part_files, part_marks, schema_of, writing
 
 ELSEWHERE = "Use another folder, or discard the old results with restart=True."
 _FORMAT_1_REPORT_END = re.compile(
@@ -32,6 +32,7 @@ def is_report(path: Path) -> bool:
 
 def begin(path: Path, run: Run, auditor: Auditor, restart: bool) -> list[int]:
     """Make `path` the folder of `run`, or check that it is, and return its finished parts."""
+    schema_of(run)  # refuses clashing names before anything is discarded
     if restart or not run_format(path):
         for file in _to_discard(path, run, restart):
             file.unlink(missing_ok=True)
@@ -65,6 +66,9 @@ def same_run(path: Path, run: Run) -> Folder:
         raise InputError(
             f"{path} holds results for other input ({counts}): the ids, paths or reading options differ. {ELSEWHERE}"
         )
+    for name, then, now in (("metrics", old.metrics, run.metrics), ("columns", old.extra_columns, run.extra_columns)):
+        if set(then) != set(now):
+            raise InputError(f"{path} was begun with the {name} {then}, and now they are {now}. {ELSEWHERE}")
     if old.probe and run.probe and not np.allclose(old.probe, run.probe, rtol=1e-3, atol=1e-4):
         raise InputError(f"the atlas's transforms, or the first pair, changed since {path} was begun. {ELSEWHERE}")
     return folder

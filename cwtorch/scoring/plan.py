@@ -29,6 +29,10 @@ class Run:
     id: str = ""
     """Random, since two editors' runs on one benchmark have the same fingerprints. Empty in format 1."""
     skipped: list[str] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    """The names of the rows' further columns of numbers."""
+    extra_columns: list[str] = field(default_factory=list)
+    """The names of their further columns of text, from the input."""
     format: int = FORMAT
 
     def text(self) -> str:

@@ -8,11 +8,12 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -58,9 +59,38 @@ SCHEMA = pa.schema(
         "changed_outside": pa.float64(),
         "reason": pa.string(),
         "resize": pa.string(),
+        "source_checksum": pa.uint32(),
     }
 )
 _FORMAT_1_COLUMNS = SCHEMA.names[: SCHEMA.names.index("stamp") + 1]
+_RESERVED = frozenset((*SCHEMA.names, "acceptance", "kept"))
+"""`acceptance` is a metric in comparisons, and an unfinished row holds `kept`."""
+
+
+def extra_names(labels: Iterable[str], metrics: Sequence[str] = ()) -> dict[str, str]:
+    """For each extra column of the input, its name in the results: `input_` goes before a name that is taken.
+
+    >>> extra_names(["prompt", "grade", "psnr"], ["psnr"])
+    {'prompt': 'prompt', 'grade': 'input_grade', 'psnr': 'input_psnr'}
+    """
+    names = {label: label for label in labels}
+    for label in names:
+        if label in _RESERVED or label in metrics:
+            name = f"input_{label}"
+            while name in names.values():
+                name = f"input_{name}"
+            names[label] = name
+    return names
+
+
+def schema_of(run: Run) -> pa.Schema:
+    """The run's metrics and extra columns come before the last built-in one, which marks the end of an export."""
+    added = [*run.metrics, *run.extra_columns]
+    if clash := [name for name in added if name in _RESERVED or added.count(name) > 1]:
+        raise InputError(f"results cannot have a second column named {clash[0]!r}. Give it another name.")
+    fields = [(name, pa.float64() if name in run.metrics else pa.string()) for name in added]
+    *first, last = SCHEMA
+    return pa.schema([*first, *fields, last])
 
 
 @contextmanager
@@ -109,6 +139,7 @@ class Folder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self.run = run = Run.read(self.path)
+        self.schema = schema_of(run)
         self.parts = range(-(-run.count // run.part_size))
         self.marks = {b"cwtorch.auditor": run.auditor.encode(), b"cwtorch.input": run.input.encode()}
         if run.format > 1:
@@ -151,21 +182,24 @@ class Folder:
         return [part for part in files if part in self.parts]
 
     def write(self, part: int, rows: list[Row]) -> None:
-        schema = SCHEMA.with_metadata({**self.marks, b"checksum": outputs.BLANK_SEAL.encode()})
+        schema = self.schema.with_metadata({**self.marks, b"checksum": outputs.BLANK_SEAL.encode()})
         table = pa.Table.from_pylist(sorted(rows, key=lambda row: row["position"]), schema)
         with writing(self.file(part)) as draft:
             pq.write_table(table, draft)
             draft.write_bytes(outputs.sealed(draft.read_bytes()))
 
-    def read(self, part: int, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
+    def read(self, part: int, columns: Sequence[str] | None = None) -> pa.Table:
         """A part's rows, once they are known to be undamaged, of this run and in their place."""
         file, remedy = self.file(part), "Move or delete it and run the audit again, which redoes only its pairs."
         content, is_old = file.read_bytes(), self.run.format == 1
+        columns = self.schema.names if columns is None else columns
         try:
             if not (is_old or outputs.is_sealed(content)):
                 raise ValueError("it does not match its checksum")
             stored = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
-            table = stored.read(None if is_old else [*{"position", *columns}], use_threads=False)
+            # To Parquet, a dot in a name means a nested field. Any other selection ignores columns that it lacks.
+            is_whole = is_old or any("." in name for name in columns)
+            table = stored.read(None if is_whole else [*{"position", *columns}], use_threads=False)
             is_ours = self.marks.items() <= (table.schema.metadata or {}).items()
             table = _migrated(table) if is_old and is_ours else table
         except (ValueError, OSError, KeyError, pa.ArrowException) as error:
@@ -173,14 +207,16 @@ class Folder:
         if not is_ours:
             raise InputError(f"{file} comes from another run. {remedy}")
         expected = self.positions(part)
-        if len(table) != len(expected) or table["position"].to_pylist() != list(expected):
+        if len(table) != len(expected) or (table["position"].to_numpy() != np.arange(len(table)) + expected[0]).any():
             raise InputError(
                 f"{file} does not hold pairs {expected[0]:,} to {expected[-1]:,}: it was renamed, or the count or part "
                 f"size in {RUN_FILE} was edited. Undo that. Otherwise: {remedy}"
             )
+        for name in set(columns) - set(table.column_names):  # the part is older than this column
+            table = table.append_column(name, pa.nulls(len(table), self.schema.field(name).type))
         return table.select(list(columns))
 
-    def tables(self, partial: bool, rows: int = 8192) -> Iterator[pa.Table]:
+    def tables(self, partial: bool, rows: int = 8192, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The finished rows in order, about `rows` at a time. Unless `partial`, the run must be complete."""
         parts = self.finished()
         if not partial and len(parts) < len(self.parts):
@@ -193,7 +229,7 @@ class Folder:
             )
         step = max(rows // self.run.part_size, 1)
         for start in range(0, len(parts), step):
-            yield pa.concat_tables(self.read(part) for part in parts[start : start + step])
+            yield pa.concat_tables(self.read(part, columns) for part in parts[start : start + step])
 
 
 def _migrated(table: pa.Table) -> pa.Table:
@@ -204,21 +240,25 @@ def _migrated(table: pa.Table) -> pa.Table:
 
 
 def read_results(folder: PathLike, *, partial: bool = False) -> pd.DataFrame:
-    """One row per pair, in the order of the input. `attrs` holds the threshold and the auditor's fingerprint.
+    """One row per pair, in the order of the input. `attrs` holds `threshold`, `metrics` and the `auditor`'s hash.
 
     Raises:
         InputError: the folder is damaged, or the run is unfinished and `partial` is not set.
     """
     found = Folder(folder)
-    table = pa.concat_tables([SCHEMA.empty_table(), *found.tables(partial)])
+    table = pa.concat_tables([found.schema.empty_table(), *found.tables(partial)])
     frame: pd.DataFrame = table.to_pandas(types_mapper={pa.int32(): pd.Int32Dtype()}.get)
-    frame.attrs.update(threshold=found.run.threshold, auditor=found.run.auditor)
+    frame.attrs.update(threshold=found.run.threshold, auditor=found.run.auditor, metrics=found.run.metrics)
     return frame
 
 
-is_exported = outputs.starts_with(
-    *((",".join(names) + "\r\n").encode("utf-8-sig") for names in (SCHEMA.names, _FORMAT_1_COLUMNS))
-)
+def is_exported(path: Path) -> bool:
+    """Whether `path` has the header of an export. One that a user has appended a column to is theirs."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        start = file.read(1 << 20)
+    header, (*first, last) = start.partition("\r\n")[0], SCHEMA.names
+    is_current = header.startswith("\ufeff" + ",".join(first) + ",") and header.endswith(f",{last}")
+    return is_current or header == "\ufeff" + ",".join(_FORMAT_1_COLUMNS)
 
 
 def export_csv(folder: PathLike, path: PathLike, *, partial: bool = False) -> None:
@@ -227,15 +267,17 @@ def export_csv(folder: PathLike, path: PathLike, *, partial: bool = False) -> No
     Raises:
         InputError: `path` is a file of a run, or holds something other than an earlier export. It is left alone.
     """
-    tables, target = Folder(folder).tables(partial), outputs.check_output(path, is_exported)
+    found = Folder(folder)
+    tables, target = found.tables(partial), outputs.check_output(path, is_exported)
     with writing(target) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(SCHEMA.names)
+        writer.writerow(map(spreadsheet_cell, found.schema.names))
         for table in tables:
-            writer.writerows(zip(*(map(_cell, column.to_pylist()) for column in table.columns), strict=True))
+            writer.writerows(zip(*(map(spreadsheet_cell, column.to_pylist()) for column in table.columns), strict=True))
 
 
-def _cell(value: object) -> object:
+def spreadsheet_cell(value: object) -> object:
+    """A list as JSON, and text so that no spreadsheet runs it."""
     if isinstance(value, list):
         return json.dumps(value)
     if isinstance(value, str) and re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", value):

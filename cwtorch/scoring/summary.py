@@ -14,6 +14,7 @@ from cwtorch.io.outputs import PathLike
 from cwtorch.scoring.intervals import Rate, percent, rate
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row
+from cwtorch.scoring.scales import countable
 
 MOST_WORST, LISTED_ERRORS = 100, 10
 UNCHANGED = 1 / 255
@@ -129,12 +130,29 @@ class Spread:
         return self._total / int(self.counts.sum()) if self.counts.any() else float("nan")
 
 
+@dataclass
+class Mean:
+    """A metric over the pairs that have a value."""
+
+    count: int = 0
+    total: float = 0.0
+
+    def add(self, values: NDArray[np.float64]) -> None:
+        self.count += int((~np.isnan(values)).sum())
+        self.total += float(np.nansum(values))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else float("nan")
+
+
 class Summary(Tally):
     """A whole run. `print` gives its main figures.
 
     Attributes:
         acceptance, local_acceptance, patchwork_rate: each a `Rate`.
         by: for "action" and "group", a `Tally` for each value.
+        metrics: for each metric of the run, its `mean` over the `count` pairs that have a value.
         reasons: the number of pairs with no real result, for each reason.
         unchanged: valid pairs whose edit did nothing.
         resized: the number of pairs whose sizes were matched, for each way of matching them.
@@ -149,6 +167,7 @@ class Summary(Tally):
         self.run, self.skipped, self.unchanged, self.masks = run, tuple(skipped), 0, MaskCheck()
         self.resized: Counter[str] = Counter()
         self.by: dict[str, dict[str, Tally]] = {"action": defaultdict(Tally), "group": defaultdict(Tally)}
+        self.metrics = {name: Mean() for name in run.metrics}
         self.blocking: Counter[int] = Counter()
         self.worst: list[Row] = []
         self.failures: list[Row] = []
@@ -165,6 +184,8 @@ class Summary(Tally):
         reasons = np.where(failed, UNREADABLE, np.where(valid, "", table["reason"].fill_null(UNRECORDED).to_numpy()))
         columns |= {"reason": reasons, "passes_locally": local}
         self.add(columns)
+        for name, mean in self.metrics.items():
+            mean.add(countable(name, table[name].to_numpy()))
         self.resized.update(table["resize"].drop_null().to_pylist())
         self.masks.add(columns["changed"], table["changed_outside"].to_numpy())
         for name, tallies in self.by.items():
@@ -203,6 +224,9 @@ class Summary(Tally):
             f"Patchworks       {self.patchwork_rate}",
             f"Audited share    {percent(self.audited.mean)} of an image, on average",
         ]
+        for name, each in self.metrics.items():
+            over = "" if each.count == self.count else f", over the {each.count:,} pairs that have a value"
+            lines.append(f"{'Mean ' + name:<16} {each.mean:.4g}{over}" if each.count else f"{'Mean ' + name:<16} n/a")
         if self.unchanged:
             lines.append(f"Unchanged        {self.unchanged:,} of the edits did nothing")
         if self.resized:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import math
 import os
 from collections.abc import Callable
@@ -15,21 +14,19 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from cwtorch import __version__, storage
+from cwtorch import __version__
 from cwtorch.audit import Auditor, grid
-from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
 from cwtorch.io.outputs import PathLike
-from cwtorch.io.run_files import AUDITOR_FILE, REPORT_FILE
-from cwtorch.scoring.batches import stacked
+from cwtorch.io.run_files import REPORT_FILE
 from cwtorch.scoring.beginning import is_report
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.intervals import percent
-from cwtorch.scoring.pairs import Pairs
-from cwtorch.scoring.plan import FORMAT, Run
-from cwtorch.scoring.results import Folder, Row, auditor_header, writing
+from cwtorch.scoring.plan import Run
+from cwtorch.scoring.reopening import explained, has_same_grade, reopened, scored
+from cwtorch.scoring.results import Folder, Row, writing
 from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, advice, deciding_grade, summarize
 
 MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS, LISTED_FILES = 48, 1024, 16, 50, 20
@@ -73,51 +70,6 @@ def _share_histogram(spread: Spread) -> Histogram | None:
     return Histogram(bars, [(k / 4, f"{k / 4:.0%}") for k in range(5)], None) if spread.counts.any() else None
 
 
-def _scored(auditor: Auditor, folder: Folder) -> bool:
-    """Whether this is the run's auditor. Settings that came after the run's version of cwtorch are not compared."""
-    config, tensors = auditor.state()
-    known = auditor_header(folder.path).get("config", config)
-    as_then = {name: value for name, value in config.items() if name in known}
-    return folder.run.auditor in (storage.fingerprint(each, tensors) for each in (config, as_then))
-
-
-def _reopened(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
-    if auditor is None:
-        auditor = Auditor.load(folder.path / AUDITOR_FILE)
-        if auditor_header(folder.path).get("sha256") != folder.run.auditor:
-            raise InputError(f"{AUDITOR_FILE} is no longer the auditor that scored this run.")
-    if pairs is None:
-        if folder.run.pairs is None:
-            raise InputError("the pairs came from a Dataset. Pass it to cw.scoring.write_report.")
-        pairs = Pairs(**folder.locations() | folder.run.pairs["options"])
-    return Feed(pairs, auditor, version="")
-
-
-def _reads_as_the_run_did(feed: Feed, run: Run) -> bool:
-    """Whether equal stamps are enough to show that a pair is read, and meets the auditor, just as it did."""
-    if run.pairs is None or feed.files is None or feed.auditor.runs_user_code:
-        return False
-    return bool(json.loads(json.dumps(feed.files.options)) == run.pairs["options"])
-
-
-def _has_same_grade(why: Explanation, row: Row) -> bool:
-    return math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6)
-
-
-def _explained(feed: Feed, row: Row, run: Run) -> Explanation:
-    pair = feed.read(row["position"])
-    if not pair.arrays:
-        raise InputError(pair.row["error"])
-    source, edited, options = next(stacked([[pair]])).call(feed.auditor)
-    why = feed.auditor.explain(source, edited, **options)
-    # Untouched files may get another grade: a GPU decodes JPEG to other pixels, and format 1 judged warps on fewer.
-    is_untouched = pair.row["stamp"] == row["stamp"] and _reads_as_the_run_did(feed, run)
-    if pair.row["id"] != row["id"] or not (_has_same_grade(why, row) or is_untouched):
-        otherwise = ", or this version of cwtorch grades it differently" if run.format < FORMAT else ""
-        raise InputError(f"this pair has changed since it was audited{otherwise}.")
-    return why
-
-
 def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) -> tuple[bytes, str]:
     """A pair's JPEG and its explanation. Both are kept in the folder, so that a report outlives the images."""
     files = folder.picture_files(row)
@@ -126,11 +78,11 @@ def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) ->
     try:
         if isinstance(feed := reopen(), str):
             raise InputError(feed)
-        why = _explained(feed, row, folder.run)
+        why = explained(feed, row, folder.run)
     except InputError as error:
         return b"", f"No picture: {error}"
     words = why.text
-    if not _has_same_grade(why, row):
+    if not has_same_grade(why, row):
         words = f"Audited again for this picture, by another version or device than in the run. {words}"
     why.figure().savefig(picture := io.BytesIO(), format="jpeg", pil_kwargs={"quality": 88})
     with suppress(OSError):  # the folder may be someone else's, and read-only
@@ -141,9 +93,13 @@ def _illustration(folder: Folder, row: Row, reopen: Callable[[], Feed | str]) ->
     return picture.getvalue(), words
 
 
-def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
-    run = summary.run
+def role_name(run: Run) -> Callable[[int], str]:
     names = grid(*run.grid).names if run.grid else run.role_names or ()
+    return lambda role: names[role] if role < len(names) else f"role {role}"
+
+
+def templates(run: Run) -> jinja2.Environment:
+    """The pages of this package, with all text escaped, and the filters that they share."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cwtorch.scoring", ""),
         autoescape=True,
@@ -156,26 +112,35 @@ def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
         "whole": "{:,}".format,
         "short": "{:.3g}".format,
         "css": "{:.2%}".format,
-        "role": lambda role: names[role] if role < len(names) else f"role {role}",
+        "role": role_name(run),
         "deciding_grade": deciding_grade,
         "advice": advice,
     }
+    return environment
+
+
+def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
+    run = summary.run
     largest = {name: sorted(found.items(), key=lambda item: -item[1].count) for name, found in summary.by.items()}
-    return environment.get_template("report.html.jinja").render(
-        title=title,
-        version=__version__,
-        summary=summary,
-        run=run,
-        valid=summary.count - summary.errors - summary.invalid,
-        grades=_log_histogram([summary.accepted_grades, summary.rejected_grades], run.threshold),
-        changed=_log_histogram([summary.changed], UNCHANGED),
-        audited=_share_histogram(summary.audited),
-        as_map=run.grid and math.prod(run.grid) <= MOST_CELLS,
-        blocking=summary.blocking.most_common(LISTED_ROLES),
-        breakdowns={name: (sorted(found[:LISTED_GROUPS]), len(found)) for name, found in largest.items() if found},
-        cases=cases,
-        skipped=run.skipped[:LISTED_FILES],
-        seal=outputs.BLANK_SEAL,
+    return (
+        templates(run)
+        .get_template("report.html.jinja")
+        .render(
+            title=title,
+            version=__version__,
+            summary=summary,
+            run=run,
+            valid=summary.count - summary.errors - summary.invalid,
+            grades=_log_histogram([summary.accepted_grades, summary.rejected_grades], run.threshold),
+            changed=_log_histogram([summary.changed], UNCHANGED),
+            audited=_share_histogram(summary.audited),
+            as_map=run.grid and math.prod(run.grid) <= MOST_CELLS,
+            blocking=summary.blocking.most_common(LISTED_ROLES),
+            breakdowns={name: (sorted(found[:LISTED_GROUPS]), len(found)) for name, found in largest.items() if found},
+            cases=cases,
+            skipped=run.skipped[:LISTED_FILES],
+            seal=outputs.BLANK_SEAL,
+        )
     )
 
 
@@ -213,19 +178,11 @@ def write_report(
     found = Folder(folder)
     if whole_number("worst", worst, 0) > MOST_WORST:
         raise InputError(f"worst was {worst}. Pass at most {MOST_WORST}; read_results has every pair.")
-    if auditor is not None and not _scored(auditor, found):
+    if auditor is not None and not scored(auditor, found):
         raise InputError(f"auditor is not the one that scored {found.path}. Pass that one, or none.")
     target, summary = report_target(found.path, out), summarize(folder, partial=partial)
 
-    @cache
-    def reopen() -> Feed | str:
-        try:
-            return _reopened(found, pairs, auditor)
-        except FileNotFoundError:
-            return "the images or the auditor are no longer where they were."
-        except (InputError, OSError) as error:
-            return str(error)
-
+    reopen = cache(lambda: reopened(found, pairs, auditor))
     cases = []
     for row in summary.worst[:worst]:
         picture, words = _illustration(found, row, reopen)

@@ -236,7 +236,7 @@ class Summary(Tally):
         if self.masks.looks_inverted:
             lines.append(str(self.masks))
         # A file name may hold a terminal's control codes.
-        return "\n".join(lines + [f"Error in {row['id']!r}: {_printable(row['error'])}" for row in self.failures[:3]])
+        return "\n".join(lines + [f"Error in {row['id']!r}: {printable(row['error'])}" for row in self.failures[:3]])
 
 
 def _counted(counts: Counter[str]) -> str:
@@ -252,7 +252,7 @@ def skipped_note(files: Sequence[str]) -> str:
     return f"Skipped {len(files):,} {'file' if len(files) == 1 else 'files'}, not read as images: {first_few(files)}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

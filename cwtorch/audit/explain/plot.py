@@ -54,7 +54,7 @@ def _legend(axes: Axes, entries: list[tuple[str, str]]) -> None:
         text.set_text(_short(label))
 
 
-class _Canvas:
+class Canvas:
     """A scene at the size at which it is drawn."""
 
     def __init__(self, scene: Scene) -> None:
@@ -79,7 +79,7 @@ class _Canvas:
         return (weights / weights.sum((1, 2), keepdim=True).clamp(min=1e-30)).argmax(0).numpy()
 
 
-def _favourites(axes: Axes, why: Explanation, canvas: _Canvas) -> None:
+def _favourites(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     labels = canvas.labels()
     shown = [why.favourites[role] for role in np.unique(labels[canvas.keep])]
     ranked = [name for name, _ in Counter(shown).most_common() if name is not None]
@@ -93,7 +93,7 @@ def _favourites(axes: Axes, why: Explanation, canvas: _Canvas) -> None:
     _legend(axes, entries)
 
 
-def _certificate(axes: Axes, why: Explanation, canvas: _Canvas) -> None:
+def _certificate(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     lit = np.full(canvas.keep.shape, not why.certificate)
     halo = [patheffects.withStroke(linewidth=2.5, foreground="black")]
     for place, role in enumerate(why.certificate, 1):
@@ -110,7 +110,7 @@ def _certificate(axes: Axes, why: Explanation, canvas: _Canvas) -> None:
 
 
 def _pair(why: Explanation, scene: Scene) -> Figure:
-    canvas = _Canvas(scene)
+    canvas = Canvas(scene)
     height = 2.85 * min(max(canvas.edited.shape[0] / canvas.edited.shape[1], 0.25), 1.5)
     figure = Figure(figsize=(12, 4), dpi=100)
     titles = [

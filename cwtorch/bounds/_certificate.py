@@ -66,7 +66,8 @@ def _measure(
         for edge in range(len(rows)):
             row, col = np.uint64(rows[edge]), np.uint64(cols[edge])
             reduced, size = sign * payoff[edge] - potential[row] - potential[col], abs(payoff[edge])
-            least, largest, smallest = min(least, reduced), max(largest, size), min(smallest, size or np.inf)
+            least, largest = min(least, reduced), max(largest, size)
+            smallest = min(smallest, size if size > 0 else np.inf)
             if flow[edge] != 0:
                 sums[row] += flow[edge]
                 sums[col] += flow[edge]
@@ -78,16 +79,18 @@ def _measure(
             misplaced += max(low[item, node] - sums[node], sums[node] - high[item, node], 0)
             gap += potential[node] * (sums[node] - (low[item, node] if potential[node] > 0 else high[item, node]))
             highest = max(highest, abs(potential[node]))
-        for k, value in enumerate((cost, misplaced + abs(total - 1), least, gap, largest, smallest, highest)):
-            found[k, item, end] = value
+        found[0, item, end], found[1, item, end] = cost, misplaced + abs(total - 1)
+        found[2, item, end], found[3, item, end] = least, gap
+        found[4, item, end], found[5, item, end], found[6, item, end] = largest, smallest, highest
 
 
 class Proof(NamedTuple):
-    """Each is (B,2)."""
+    """Each array is (B,2)."""
 
     ends: Floats  # 0 for an infeasible item
     largest: Floats  # of the payoffs' sizes
     smallest: Floats  # of those other than 0
+    uneven: bool  # whether any payoff is `WIDE` times 1, or times another
 
 
 def priced(program: Program, payoffs: Floats, answer: Answer) -> tuple[Floats, Floats]:
@@ -146,11 +149,13 @@ def certify(
             f"{misplaced[item, end]:.3g} of the mass, with a duality gap of {gap[item, end]:.3g}. "
             "Raise max_iterations if you set it; else try another solver or, in a layer, more smoothing."
         )
+    uneven = bool(largest.max(initial=0) > WIDE * smallest.min(initial=1))
+    if uneven:  # `least` can then be a huge cell's rounding, which would swamp the potentials of the others
+        proved &= abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest))
     if program.exact:
-        # Beside a huge payoff, `least` can be that cell's rounding, and would swamp the potentials of the others.
-        moved = proved & (abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest)))
-        answer.potentials[..., : support.shape[0]] += np.where(moved, least, 0)[..., None]
-    return Proof(np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0, largest, smallest)  # −0 becomes 0
+        answer.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]
+    ends = np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0  # the sum turns −0 into 0
+    return Proof(ends, largest, smallest, uneven)
 
 
 @kernel

@@ -16,7 +16,7 @@ from scipy.ndimage import distance_transform_edt, gaussian_filter1d, zoom
 from skimage.morphology import skeletonize
 
 from benchmarks.harness import public_data
-from cwtorch.storage import atomic
+from cwtorch.io.outputs import atomic
 from experiments import mnist
 
 SCALE, THINNING, THICKENING = 4, 0.7, 1.0

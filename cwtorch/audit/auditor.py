@@ -69,7 +69,6 @@ class Auditor(torch.nn.Module):
     (True, 'right 1')
     """
 
-    __jit_unused_properties__ = ["settings", "runs_user_code"]  # noqa: RUF012
     action_thresholds: dict[str, float] | None
     _evaluators: Memo
 
@@ -114,7 +113,6 @@ class Auditor(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.atlas}, {self.roles}, loss={self.loss}, exceptions={self.exceptions}, threshold={self.threshold}"
 
-    @torch.jit.unused
     def forward(
         self,
         source: Tensor,

@@ -10,6 +10,7 @@ from cwtorch.atlas.base import Range
 from cwtorch.atlas.rendering import scale_of
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.io.memory import has_channels_last
 from cwtorch_kernels.costs.reference import SLACK
 from cwtorch_kernels.dispatch import eager
 from cwtorch_kernels.inputs import Levels
@@ -34,11 +35,11 @@ def checked_range(value_range: Any) -> Range:
 
 def check_images(name: str, images: Any, dims: int, value_range: Range) -> None:
     if not isinstance(images, Tensor) or images.dim() != dims or 0 in images.shape[1:]:
-        shape = "(B,C,H,W); add [None] to a single image" if dims == 4 else "(B,Q,C,H,W)"
+        shape = "(B,C,H,W)" if dims == 4 else "(B,Q,C,H,W)"
         raise InputError(f"{name} was {described(images)}. Pass a tensor of shape {shape}.")
     if images.layout != torch.strided:
         raise InputError(f"{name} was a sparse tensor. Pass {name}.to_dense().")
-    if images.shape[-1] <= 4 < min(images.shape[-3:-1]):
+    if has_channels_last(images.shape):
         raise InputError(
             f"{name} was {described(images)}, which has its channels last. Put them before the height and width, "
             f"as in {name}.movedim(-1, -3)."

@@ -117,7 +117,10 @@ class Roles:
         if self._members.shape[-2:] != (height, width):
             size = "×".join(map(str, self._members.shape[-2:]))
             raise InputError(f"roles are for {size} images, but these are {height}×{width}. Resize one, or use a grid.")
-        if len(self._members) not in (1, pairs):
+        self.check_count(pairs)
+
+    def check_count(self, pairs: int) -> None:
+        if self._members is not None and len(self._members) not in (1, pairs):
             raise InputError(
                 f"roles are for {len(self._members)} images, not {pairs}. Pass one set per pair, or one for all."
             )

@@ -86,6 +86,15 @@ def decode(data: bytearray) -> Decoded:
         decoder = getattr(decoders, f"decode_{header.format}")  # `decode_image` would work out the format again
         pixels = decoder(torch.frombuffer(data, dtype=torch.uint8), mode=mode, output_dtype="auto")
         lossy = _is_lossy(header.format, data)
+    return _with_alpha_apart(pixels, lossy)
+
+
+def from_pillow(picture: Image.Image) -> Decoded:
+    """The pixels of an image in memory, as they lie: it is not turned upright, since no editor would have done so."""
+    return _with_alpha_apart(torch.from_numpy(_planes(picture)), lossy=picture.format == "JPEG")
+
+
+def _with_alpha_apart(pixels: Tensor, lossy: bool) -> Decoded:
     return Decoded(pixels[:-1], pixels[-1], lossy) if pixels.shape[0] in (2, 4) else Decoded(pixels, None, lossy)
 
 
@@ -93,13 +102,13 @@ def is_opaque(alpha: Tensor | None) -> bool:
     return alpha is None or bool(alpha.numpy().min() == torch.iinfo(alpha.dtype).max)
 
 
-def image(data: bytearray) -> Tensor:
-    """Grey or RGB (C,H,W).
+def image(data: bytearray | Image.Image) -> Tensor:
+    """Grey or RGB (C,H,W), from a file's bytes or an image in memory.
 
     Transparency is shown over mid-grey: colours that nobody can see then cost nothing, while an edit that
     erases something black or white still does.
     """
-    colour, alpha, _ = decode(data)
+    colour, alpha, _ = from_pillow(data) if isinstance(data, Image.Image) else decode(data)
     if alpha is None or is_opaque(alpha):
         return colour
     full = torch.iinfo(colour.dtype).max
@@ -121,8 +130,10 @@ def labels(data: bytearray) -> Tensor:
     return torch.from_numpy(values.astype(np.int32))
 
 
-def palette_indices(data: bytearray) -> NDArray[np.uint8] | None:
+def palette_indices(data: bytearray | Image.Image) -> NDArray[np.uint8] | None:
     """(H,W), if the file has a palette."""
+    if isinstance(data, Image.Image):
+        return np.asarray(data) if data.mode == "P" else None
     try:
         picture = _opened(data)
     except InputError:  # a format that only torchcodec reads
@@ -162,6 +173,17 @@ def _shown(picture: ImageFile.ImageFile, data: bytearray) -> Tensor:
     """Upright (C,H,W), with alpha last if there is any."""
     drops_bits = _drops_bits(picture, data)  # before loading, which forgets how the file is packed
     ImageOps.exif_transpose(picture, in_place=True)
+    values = _planes(picture)
+    if drops_bits and looks_narrower(values[:3].astype(np.uint16) << 8):
+        raise InputError(
+            f"it is 16-bit colour {picture.format}, of which only the top 8 bits can be read, and those are nearly "
+            "black, as with 12- or 14-bit data. Save it as 16-bit PNG."
+        )
+    return torch.from_numpy(values)
+
+
+def _planes(picture: Image.Image) -> NDArray[Any]:
+    """(C,H,W), with alpha last if there is any."""
     values: Any
     if picture.mode.startswith("I"):
         values = np.asarray(picture)
@@ -171,13 +193,7 @@ def _shown(picture: ImageFile.ImageFile, data: bytearray) -> Tensor:
     else:
         in_colour = "RGBA" if picture.has_transparency_data else "RGB"
         values = np.array(picture.convert("L" if picture.mode == "1" else in_colour))
-    values = np.atleast_3d(values).transpose(2, 0, 1)
-    if drops_bits and looks_narrower(values[:3].astype(np.uint16) << 8):
-        raise InputError(
-            f"it is 16-bit colour {picture.format}, of which only the top 8 bits can be read, and those are nearly "
-            "black, as with 12- or 14-bit data. Save it as 16-bit PNG."
-        )
-    return torch.from_numpy(values)
+    return np.atleast_3d(values).transpose(2, 0, 1)
 
 
 def _drops_bits(picture: ImageFile.ImageFile, data: bytearray) -> bool:

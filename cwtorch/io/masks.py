@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.io.images import decode, is_opaque, palette_indices
+from cwtorch.io.images import decode, from_pillow, is_opaque, palette_indices
 from cwtorch_kernels.scope.reference import FAINTEST_MARK
 
 MARKS = ("white", "black", "alpha")
@@ -17,13 +18,13 @@ NEARLY_ZERO = 3
 PIE_SIDE = 512
 
 
-def mask(data: bytearray, marks: str) -> Tensor:
+def mask(data: bytearray | Image.Image, marks: str) -> Tensor:
     """Flags (H,W) on the edited area, which has the colour `marks`.
 
     Black and white are the mask's own, so 0 and 1 work like 0 and 255. A feathered edge is part of the area, since
     the edit reaches into it, but for its faintest tail. Lossy formats ring at edges, so they are cut at half.
     """
-    colour, alpha, lossy = decode(data)
+    colour, alpha, lossy = from_pillow(data) if isinstance(data, Image.Image) else decode(data)
     if marks == "alpha":
         if alpha is None:
             raise InputError("it has no alpha channel. Give the colour of the edited area, white or black.")

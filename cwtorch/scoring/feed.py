@@ -17,13 +17,14 @@ from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.io import memory
 from cwtorch.io.depth import looks_narrower, with_white_marks
 from cwtorch.scoring.listing import TAGS, WITNESS
 from cwtorch.scoring.pairs import JpegPair, Pairs
 from cwtorch.scoring.results import Row
 
 _IMAGES = ("source", "edited", "witnesses")
-_FORM = "Yield (source, edited), or a dict with 'source' and 'edited', as tensors or arrays of shape (C,H,W)."
+_FORM = "Yield (source, edited), or a dict with 'source' and 'edited', as PIL images, tensors or arrays."
 
 
 class Pair(NamedTuple):
@@ -137,7 +138,7 @@ class Feed:
         """Images as NumPy and Pillow hold them, (H,W) or (H,W,C), as (C,H,W)."""
         for name, array in arrays.items():
             dims = 4 if name == "witnesses" or (name == "source" and self._stored and array.ndim > 3) else 3
-            if array.ndim == dims and array.shape[-1] in (1, 3, 4) and min(array.shape[-3:-1]) > 4:
+            if array.ndim == dims and memory.has_channels_last(array.shape):
                 array = np.moveaxis(array, -1, -3)
             if name in _IMAGES and array.ndim == 2:
                 array = array[None]
@@ -251,14 +252,20 @@ def _arrays(item: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
 
 def _array(name: str, value: Any) -> NDArray[Any]:
     """An array of a dtype that torch has. Its strides do not matter, since it is copied into a batch."""
+    if memory.is_pillow(value) and name == "labels":
+        value = np.array(value, np.int32)
+    elif memory.is_pillow(value) or isinstance(value, list | tuple):
+        value = (
+            memory.mask(name, value)
+            if name == "free"
+            else memory.images(name, value, 3 if memory.is_pillow(value) else 4)
+        )
     if isinstance(value, Tensor):
         tensor = value.float() if value.dtype == torch.bfloat16 else value
         return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)  # forcing costs microseconds
     if not isinstance(value, np.ndarray):
         raise InputError(f"{name} is {described(value)}. {_FORM}")
-    if value.dtype.kind not in "buif":
-        raise InputError(f"{name} is an array of dtype {value.dtype}. Convert it to uint8 or float32.")
-    return np.asarray(value, f"{value.dtype.kind}{min(value.itemsize, 8)}")  # in this machine's byte order
+    return memory.plain_array(name, value)
 
 
 def _checksum(row: Row, arrays: dict[str, NDArray[Any]], roles: Roles | None) -> int:

@@ -12,11 +12,12 @@ from torch._guards import active_fake_mode
 from torch.fx import Proxy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 from cwtorch.audit import Auditor
 from cwtorch.checks import described, whole_number
 from cwtorch.errors import InputError
-from cwtorch.training import hidden_hooks
+from cwtorch.training import hidden_hooks, methods
 from cwtorch.training.arguments import extracted
 from cwtorch.training.metric import AuditMetric
 
@@ -58,28 +59,31 @@ class Hook:
     A copy or pickle of the editor has no hook, unless this object is copied with it.
     """
 
-    def __init__(self, editor: torch.nn.Module, metric: AuditMetric, every: int, extract: Extract | None) -> None:
+    def __init__(self, editor: Callable[..., Any], metric: AuditMetric, every: int, extract: Extract | None) -> None:
         self.metric, self.every, self.calls = metric, every, 0
         self._extract = extract
         self._inputs: Any = None
-        self._handles = [
-            editor.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True),
-            editor.register_forward_hook(self._after, with_kwargs=True),
-        ]
+        self._handles: list[RemovableHandle] = []
+        self._method = None if isinstance(editor, torch.nn.Module) else methods.follow(editor, self)
+        if isinstance(editor, torch.nn.Module):
+            self._handles.append(editor.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True))
+            self._handles.append(editor.register_forward_hook(self.after, with_kwargs=True))
         for handle in self._handles:
             hidden_hooks.hide(handle)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if self._method is not None:
+            self._method.hooks.append(self)
         if self._handles:
-            hidden_hooks.restore(self._handles[0], self._before, first=True)
-            hidden_hooks.restore(self._handles[1], self._after, first=False)
+            hidden_hooks.restore(self._handles[0], self.before, first=True)
+            hidden_hooks.restore(self._handles[1], self.after, first=False)
 
-    def _before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_exporting():  # asked out here, because a strict export cannot break its graph
             self._remember_inputs(args, kwargs)
 
-    def _after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not torch.compiler.is_exporting():
             self._audit(output)
 
@@ -114,6 +118,9 @@ class Hook:
         self.metric.reset()
 
     def remove(self) -> None:
+        if self._method is not None:
+            self._method.remove(self)
+            self._method = None
         while self._handles:
             hidden_hooks.remove(self._handles.pop())
 
@@ -135,11 +142,12 @@ def _plain(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> tuple[
 
 
 def attach(
-    editor: torch.nn.Module, auditor: Auditor | AuditMetric, every: int = 1, extract: Extract | None = None
+    editor: Callable[..., Any], auditor: Auditor | AuditMetric, every: int = 1, extract: Extract | None = None
 ) -> Hook:
     """Audit the first call of `editor` and every `every`-th after it. Outputs, gradients and random state are kept.
 
     Args:
+        editor: a module, or one of its methods, such as `vae.decode`.
         auditor: an auditor, or the metric to update.
         extract: `extract(args, kwargs, output)` returns the arguments of `AuditMetric.update` as a dict, or None to
             skip the call. It gets copies of the tensors, runs without gradients, and may decode latents. By default
@@ -152,8 +160,6 @@ def attach(
     >>> int(hook.compute()["count"])
     16
     """
-    if not isinstance(editor, torch.nn.Module):
-        raise InputError(f"editor was {described(editor)}. Pass a torch.nn.Module.")
     if extract is not None and not callable(extract):
         raise InputError(f"extract was {described(extract)}. Pass a function of (args, kwargs, output).")
     metric = auditor if isinstance(auditor, AuditMetric) else AuditMetric(auditor)

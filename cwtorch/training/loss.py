@@ -46,7 +46,6 @@ class WitnessLoss(torch.nn.Module):
         self.auditor, self.temperature = check_auditor(auditor), number("temperature", temperature, 0, 1e6)
         self.hinge, self.reduction = bool(hinge), reduction
 
-    @torch.jit.unused
     def forward(
         self,
         source: Tensor,

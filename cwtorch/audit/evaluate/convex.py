@@ -91,7 +91,7 @@ class ConvexEvaluator(RenderedEvaluator):
     @torch.no_grad()
     def _reduce(self, batch: PairBatch, check_range: bool) -> _Reduced:
         scope, value_range = self.scope(batch), self.settings.value_range
-        reasons = np.zeros(len(batch.edited), np.uint8)
+        reasons: Array = np.zeros(len(batch.edited), np.uint8)
         reasons = self._range_reasons(batch, scope).cpu().numpy() if check_range else reasons
         own = [scopes.of_witness(scope, witness) for witness in range(len(self.atlas.names))]
         if not self.atlas.ignore_saturated:

@@ -37,8 +37,9 @@ class FusedEvaluator(Evaluator):
         # Where nothing but the images changes from call to call, all that is left to do is launch.
         only_images = batch.free is None and request.tally is None and batch.roles is self.settings.roles
         key = (request, batch.action) if only_images and not (locate or isinstance(batch.action, Tensor)) else None
+        grades: dict[str, Tensor] = {}
         if repeat := self._repeats.get(key):
-            selection, grades = repeat(batch.source, batch.edited), {}
+            selection = repeat(batch.source, batch.edited)
         else:
             selection, grades = self._select(batch, request, locate=locate, repeat_key=key)
         asked = batch.action is not None

@@ -25,10 +25,12 @@ def as_loss(loss: Any) -> Loss:
         return loss
     if isinstance(loss, str) and loss in ALIASES:
         return ALIASES[loss]
+    if isinstance(loss, str) and loss.startswith("features:"):
+        return FeatureDistance(loss.removeprefix("features:"))
     if callable(loss) and not isinstance(loss, type):
         return FunctionLoss(loss)
     raise InputError(
-        f"loss was {loss!r}. Pass one of {', '.join(map(repr, ALIASES))}, a cw.Loss such as cw.FeatureDistance(...), "
+        f"loss was {loss!r}. Pass one of {', '.join(map(repr, ALIASES))}, 'features:MODEL', a cw.Loss, "
         "or a function of (edited, witnesses)."
     )
 

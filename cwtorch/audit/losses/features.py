@@ -1,7 +1,8 @@
 """The distance between a network's feature maps as a loss."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.functional import interpolate
 
 from cwtorch import storage
 from cwtorch.atlas.base import Range
+from cwtorch.audit.losses import backbones
 from cwtorch.audit.losses.base import Loss, WitnessGroup, prepared, role_means
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
@@ -29,6 +31,31 @@ def _by_device(module: torch.nn.Module) -> dict[torch.device, torch.nn.Module]:
     return {next(iter(module.state_dict().values()), torch.empty(0)).device: module}
 
 
+def _extractor(network: torch.nn.Module, layers: Sequence[Any] | None) -> torch.nn.Module:
+    """The network up to its named submodules, whose outputs it gives."""
+    if layers is None:
+        return network
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    names = names_of("layers", layers)
+    try:
+        extractor: torch.nn.Module = create_feature_extractor(network, list(names))
+    except Exception as error:  # tracing runs the user's code, which may raise anything
+        raise InputError(
+            f"layers was {layers!r}, which cannot be taken from the backbone ({error}). Pass names from "
+            "backbone.named_modules(), or a module that returns the maps itself and no layers."
+        ) from error
+    return extractor
+
+
+def _usual_normalisation(network: torch.nn.Module) -> backbones.Normalisation:
+    first = next((each for each in network.modules() if isinstance(each, torch.nn.Conv2d)), None)
+    if first is None or first.in_channels != 3:
+        return (0,), (1,)
+    trained = getattr(network, "pretrained_cfg", {})  # timm's
+    return (trained["mean"], trained["std"]) if "mean" in trained else IMAGENET
+
+
 def _stretched(coarse: Tensor, size: Sequence[int]) -> Tensor:
     return interpolate(coarse, tuple(size), mode="nearest-exact")
 
@@ -41,11 +68,13 @@ class FeatureDistance(Loss):
     in both images first, so they change nothing.
 
     Args:
-        backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect.
+        backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect. Or the
+            name of a pretrained one, such as "timm/resnet18.a1_in1k" or "facebook/dinov2-small".
         layers: names of submodules whose outputs, (B,C,H,W) or (B,H,W,C), are compared; later ones are not run. By
-            default, the module's own output: a map, or a list or dict of maps.
-        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, ImageNet's if
-            the first convolution takes three channels, and otherwise the images go in as they are.
+            default, the module's own output: a map, or a list or dict of maps. For a model of timm or transformers,
+            numbers of its stages will do too, and the default is two early ones.
+        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, those that
+            the model's library gives; or ImageNet's if the first convolution takes three channels; or else the images go in as they are.
 
     >>> import cwtorch as cw
     >>> loss = FeatureDistance(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.ReLU()))
@@ -58,39 +87,44 @@ class FeatureDistance(Loss):
 
     def __init__(
         self,
-        backbone: torch.nn.Module,
-        layers: Sequence[str] | None = None,
+        backbone: torch.nn.Module | str | os.PathLike[str],
+        layers: Sequence[str | int] | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        if not isinstance(backbone, torch.nn.Module):
-            raise InputError(f"backbone was {described(backbone)}. Pass a torch.nn.Module.")
+        if layers is not None and (
+            isinstance(layers, str) or not isinstance(layers, Iterable) or not (layers := tuple(layers))
+        ):
+            raise InputError(
+                f"layers was {layers!r}. Pass a list of one or more names, or of a library model's stages."
+            )
+        self.layers, self.backbone_name = (
+            layers,
+            os.fspath(backbone) if isinstance(backbone, str | os.PathLike) else None,
+        )
+        with torch.inference_mode(False):
+            if self.backbone_name is not None:
+                network, trained = backbones.load_backbone(self.backbone_name)
+            elif isinstance(backbone, torch.nn.Module):
+                network, trained = copy.deepcopy(backbone), None
+            else:
+                raise InputError(f"backbone was {described(backbone)}. Pass a torch.nn.Module, or a model's name.")
+            network = _frozen(network.float())
+            adapter = backbones.adapted(network, layers, by_name=self.backbone_name is not None)
+            module = _frozen(_extractor(network, layers) if adapter is None else adapter)
         if mean is None and std is None:
-            first = next((each for each in backbone.modules() if isinstance(each, torch.nn.Conv2d)), None)
-            mean, std = IMAGENET if first is not None and first.in_channels == 3 else ((0,), (1,))
+            mean, std = trained or _usual_normalisation(network)
         if not isinstance(mean, Sequence) or not isinstance(std, Sequence) or not 0 < len(mean) == len(std):
             raise InputError(f"mean was {mean!r} and std {std!r}. Pass two lists with one number for each channel.")
         self.mean = tuple(number("mean", each, -1e6, 1e6) for each in mean)
         self.std = tuple(number("std", each, 1e-6, 1e6) for each in std)
-        self.layers = None if layers is None else names_of("layers", layers)
-        with torch.inference_mode(False):
-            module = _frozen(copy.deepcopy(backbone).float())
-        if self.layers is not None:
-            from torchvision.models.feature_extraction import create_feature_extractor
-
-            try:
-                module = _frozen(create_feature_extractor(module, list(self.layers)))
-            except Exception as error:  # tracing runs the user's code, which may raise anything
-                raise InputError(
-                    f"layers was {layers!r}, which cannot be taken from the backbone ({error}). Pass names from "
-                    "backbone.named_modules(), or a module that returns the maps itself and no layers."
-                ) from error
         self._weights = storage.fingerprint({}, module.state_dict())
         self._modules = _by_device(module)
-        self._channels_last: list[bool] | None = None
+        self._channels_last = None if adapter is None else [False] * len(adapter.indices)
 
     def __repr__(self) -> str:
-        return f"FeatureDistance(layers={self.layers})"
+        named = "" if self.backbone_name is None else f"{self.backbone_name!r}, "
+        return f"FeatureDistance({named}layers={self.layers})"
 
     def __deepcopy__(self, memo: object) -> "FeatureDistance":
         return self  # it never changes, so copies can share its weights
@@ -137,13 +171,13 @@ class FeatureDistance(Loss):
                 self._modules[images.device] = _frozen(copy.deepcopy(first).to(images.device))
         with torch.autocast(images.device.type, enabled=False):
             output = self._modules[images.device](images)
-        maps = output.values() if isinstance(output, Mapping) else output if isinstance(output, Sequence) else [output]
+        maps = backbones.as_list(output)
         if not maps or not all(isinstance(each, Tensor) and each.dim() == 4 for each in maps):
             raise InputError(
                 f"the backbone gave {', '.join(map(described, maps)) or 'nothing'}. Pass layers=[...] that name maps "
                 "of shape (B,C,H,W), such as 'layer1' of a ResNet."
             )
-        return list(maps)
+        return maps
 
     def _find_channels_last(self, images: Tensor, maps: list[Tensor]) -> list[bool]:
         """Which maps are (B,H,W,C), as Swin's are: those whose second axis follows the height of the image."""
@@ -162,10 +196,12 @@ class FeatureDistance(Loss):
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:
         """The weights are there as a hash."""
-        return {"layers": self.layers, "mean": self.mean, "std": self.std, "weights": self._weights}, {}
+        named = {} if self.backbone_name is None else {"backbone": self.backbone_name}
+        return {"layers": self.layers, "mean": self.mean, "std": self.std, "weights": self._weights, **named}, {}
 
     @classmethod
-    def restore(cls, config: dict[str, Any], backbone: torch.nn.Module | None) -> "FeatureDistance":
+    def restore(cls, config: dict[str, Any], backbone: torch.nn.Module | str | None) -> "FeatureDistance":
+        backbone = config.get("backbone") if backbone is None else backbone
         loss = None if backbone is None else cls(backbone, config["layers"], config["mean"], config["std"])
         if loss is None or loss._weights != config["weights"]:
             raise InputError(

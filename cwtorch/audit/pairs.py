@@ -137,9 +137,9 @@ def _pair(pairs: Pairs, index: int, dims: int) -> list[Tensor]:
     free = (
         None if pairs.free is None or isinstance(pairs.free, str) else memory.mask(f"free[{index}]", pairs.free[index])
     )
-    if any(map(memory.is_pillow, (pairs.source[index], pairs.edited[index]))) and source.dim() >= 3 == edited.dim():
-        if {source.shape[-3], edited.shape[0]} == {1, 3}:  # editors give RGB for a grey picture
-            source, edited = source.expand(*source.shape[:-3], 3, -1, -1), edited.expand(3, -1, -1)
+    from_pillow = memory.is_pillow(pairs.source[index]) or memory.is_pillow(pairs.edited[index])
+    if from_pillow and source.dim() == edited.dim() == 3 and {len(source), len(edited)} == {1, 3}:
+        source, edited = source.expand(3, -1, -1), edited.expand(3, -1, -1)  # editors give RGB for a grey picture
     return [each for each in _together(source, edited, free) if each is not None]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from cwtorch import storage
 from cwtorch.errors import InputError
 
 Layers = Sequence[str | int] | None
@@ -30,13 +31,15 @@ def load_backbone(name: str) -> tuple[torch.nn.Module, Normalisation | None]:
         with torch.random.fork_rng(devices=[]):  # layers draw initial weights before theirs are loaded
             if from_timm:
                 return library.create_model(name.removeprefix("timm/"), pretrained=True), None
-            network = library.AutoModel.from_pretrained(name, trust_remote_code=False)
+            network, found = library.AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
         processor = library.ImageProcessingMixin.get_image_processor_dict(name)[0]
     except Exception as error:  # the hub's client, and each library, raise kinds of their own
         raise InputError(
             f"the backbone {name!r} cannot be loaded ({str(error)[:300]}). Pass a name such as "
             "'timm/resnet18.a1_in1k' or 'facebook/dinov2-small', a folder of transformers', or a module."
         ) from error
+    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"the backbone {name!r} has no weights for {missing[0]}. Pass a complete model.")
     normalised = processor.get("do_normalize", True) and "image_mean" in processor
     return network, (processor["image_mean"], processor["image_std"]) if normalised else None
 
@@ -55,6 +58,12 @@ def adapted(network: torch.nn.Module, layers: Layers, *, by_name: bool) -> "Timm
             return None
         return TransformersMaps(network, layers)
     return None
+
+
+def weights_hash(adapter: torch.nn.Module) -> str:
+    """It leaves out the tensors' names, which change between releases, and a pooler, which may be drawn at random."""
+    used = (each for name, each in adapter.state_dict().items() if "pooler." not in name)
+    return storage.fingerprint({"tensors": sorted(storage.fingerprint({}, {"": each}) for each in used)}, {})
 
 
 def _first_convolution(network: torch.nn.Module) -> torch.nn.Conv2d:
@@ -157,6 +166,17 @@ class TransformersMaps(torch.nn.Module):
             blocks if len(blocks) == len(strides) else [f"hidden state {index + 1}" for index in range(len(strides))]
         )
         self.indices = _indices(layers, names, _early_stages(strides))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Once it has run, the network holds hooks that cannot be pickled, so it travels as its weights."""
+        return {**vars(self), "_modules": (type(self.network), self.network.config, self.network.state_dict())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kind, config, weights = state["_modules"]
+        with torch.random.fork_rng(devices=[]):
+            network = kind(config)
+        network.load_state_dict(weights, assign=True)
+        super().__setstate__({**state, "_modules": {"network": network}})
 
     def _stages(self, images: Tensor) -> list[Tensor]:
         images = _in_whole_patches(images, self.patch)

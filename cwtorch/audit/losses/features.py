@@ -118,7 +118,9 @@ class FeatureDistance(Loss):
             raise InputError(f"mean was {mean!r} and std {std!r}. Pass two lists with one number for each channel.")
         self.mean = tuple(number("mean", each, -1e6, 1e6) for each in mean)
         self.std = tuple(number("std", each, 1e-6, 1e6) for each in std)
-        self._weights = storage.fingerprint({}, module.state_dict())
+        self._weights = (
+            storage.fingerprint({}, module.state_dict()) if adapter is None else backbones.weights_hash(adapter)
+        )
         self._modules = _by_device(module)
         self._channels_last = None if adapter is None else [False] * len(adapter.indices)
 

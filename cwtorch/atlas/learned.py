@@ -10,6 +10,7 @@ from torch import Tensor
 from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses, as_float
 from cwtorch.checks import described, names_of, number, whole_number
 from cwtorch.errors import InputError
+from cwtorch.io import memory
 
 EXACT_SIDE = 4096
 """Components are exact if there are at most this many images, or values in one. Past both, they are randomised."""
@@ -32,7 +33,8 @@ def _components(centred: Tensor, count: int) -> Tensor:
 
 def _shares(name: str, images: Any, value_range: Range, like: Tensor | None = None) -> Tensor:
     """Images to fit on, as (N,P) float64 shares of the range."""
-    if not isinstance(images, Tensor) or images.dim() != 4 or images.is_complex():
+    images = memory.images(name, images, 4)
+    if images.dim() != 4 or images.is_complex() or memory.has_channels_last(images.shape):
         raise InputError(f"{name} was {described(images)}. Pass a tensor of shape (N,C,H,W).")
     if like is not None and (images.shape, images.device) != (like.shape, like.device):
         raise InputError(
@@ -94,6 +96,7 @@ class PCARidge(Atlas):
         if not isinstance(responses, Mapping):
             raise InputError(f"responses was {described(responses)}. Pass a dict from action names to images.")
         names, penalty = names_of("the keys of responses", list(responses)), number("ridge", ridge, 1e-15, 1e15)
+        source = memory.images("source", source, 4)
         inputs = _shares("source", source, value_range)
         count = min(whole_number("components", components, 1), inputs.shape[1])
         if len(inputs) <= count:

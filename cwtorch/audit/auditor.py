@@ -12,10 +12,11 @@ from cwtorch.atlas.base import Atlas, Callables, Range
 from cwtorch.audit import calibration, saving
 from cwtorch.audit.actions import requested_action
 from cwtorch.audit.evaluate import Evaluator, PairBatch, Request, check_settings, evaluator_for
-from cwtorch.audit.evaluate.batch import as_plane, call_signature, one_item
+from cwtorch.audit.evaluate.batch import as_plane, call_signature
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import Loss, LossLike, as_loss
+from cwtorch.audit.pairs import Pairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
 from cwtorch.audit.roles import Roles, checked_roles
 from cwtorch.audit.settings import MIN_AUDITED, Settings
 from cwtorch.audit.verdict import Verdict
@@ -135,9 +136,19 @@ class Auditor(torch.nn.Module):
             sync: whether values may be read on the host. If not, a pair that does not suit the value range or has an
                 unknown action index is invalid, not an error. It is off under `torch.compile` and CUDA graph capture.
         """
+        if not are_batches(source, edited, free):
+            verdicts = self.map_batches(
+                lambda each, _: self.forward(each.source, each.edited, diagnostics, **each.options, sync=sync),
+                Pairs(source, edited, action, free, roles),
+            )
+            return verdicts[0] if len(verdicts) == 1 else Verdict.cat(verdicts)
         request = Request(self.required_threshold(), bool(diagnostics))
         evaluator, batch = self.prepare(source, edited, action=action, free=free, roles=roles)
         return evaluator.audit(batch, request, sync=sync)
+
+    def map_batches(self, function: Callable[[Pairs, slice], T], pairs: Pairs) -> list[T]:
+        """`function(batch, rows)` for the batches of tensors that hold `pairs`, in order."""
+        return map_batches(function, pairs, dims=self.atlas.source_dims)
 
     def prepare(
         self,
@@ -170,20 +181,18 @@ class Auditor(torch.nn.Module):
     ) -> Explanation:
         """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
         threshold = self.required_threshold()
-        evaluator, batch = self.prepare(
-            one_item("source", source, self.atlas.source_dims - 1),
-            one_item("edited", edited, 3),
-            action=action,
-            free=free[None] if isinstance(free, Tensor) and free.dim() == 2 else free,
-            roles=roles,
-        )
+        pair = one_pair(Pairs(source, edited, action, free, roles), dims=self.atlas.source_dims)
+        evaluator, batch = self.prepare(pair.source, pair.edited, **pair.options)
         return evaluator.explain(batch, threshold)
 
     @torch.no_grad()
     def slack(self, source: Tensor, *, free: Tensor | None = None, roles: Roles | None = None) -> Tensor:
         """(B,): how far the grade over a net's whole interval can lie below the net's own. 0 for other atlases."""
-        like = source[:, 0] if isinstance(source, Tensor) and source.dim() == 5 else source
-        evaluator, batch = self.prepare(source, like, free=free, roles=roles)
+        source = as_batch("source", source, self.atlas.source_dims)
+        pairs = one_batch(
+            Pairs(source, source[:, 0] if source.dim() == 5 else source, None, free, roles), dims=source.dim()
+        )
+        evaluator, batch = self.prepare(pairs.source, pairs.edited, **pairs.options)
         return evaluator.slack(batch)
 
     def costs(
@@ -193,8 +202,12 @@ class Auditor(torch.nn.Module):
 
         For a convex atlas they are taken at each witness's best parameters, which the gradient holds fixed.
         """
-        evaluator, batch = self.prepare(source, edited, free=free, roles=roles)
-        return evaluator.costs(batch, sync=True)
+
+        def table(pairs: Pairs, _: slice) -> Tensor:
+            evaluator, batch = self.prepare(pairs.source, pairs.edited, **pairs.options)
+            return evaluator.costs(batch, sync=True)
+
+        return joined(self.map_batches(table, Pairs(source, edited, None, free, roles)))
 
     def required_threshold(self) -> float:
         """The threshold. Raises if there is none yet."""
@@ -234,7 +247,7 @@ class Auditor(torch.nn.Module):
         owners: list[int] = []
         raw = copy.copy(self)
         raw.threshold = None
-        for each in calibration.batches(source, given):
+        for each in calibration.batches(source, given, dims=self.atlas.source_dims):
             evaluator, batch = raw.prepare(
                 each["source"], each["coherent"], action=each["action"], free=each["free"], roles=each["roles"]
             )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from cwtorch.audit.pairs import Pairs, batches_of, entries
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described, number
@@ -40,9 +41,9 @@ def checked_units(unit: Any, pairs: int) -> list[Hashable]:
     return units
 
 
-def batches(source: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def batches(source: Any, given: dict[str, Any], *, dims: int) -> Iterator[dict[str, Any]]:
     """The arguments of `calibrate` as mappings, with `source` and every key of `given`, which holds the defaults."""
-    if isinstance(source, Tensor) or given["coherent"] is not None or not isinstance(source, Iterable):
+    if isinstance(source, Tensor | np.ndarray) or given["coherent"] is not None or not isinstance(source, Iterable):
         if given["coherent"] is None:
             raise InputError("coherent is missing. Pass edits that are known to be right, one for each source.")
         source = [{"source": source}]
@@ -51,7 +52,11 @@ def batches(source: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
             raise InputError(
                 f"a batch was {described(each)} with no 'source'. Yield dicts with 'source' and 'coherent'."
             )
-        yield {**given, **({"coherent": each["edited"]} if "edited" in each else {}), **each}
+        each = {**given, **({"coherent": each["edited"]} if "edited" in each else {}), **each}
+        pairs = Pairs(each["source"], each["coherent"], each["action"], each["free"], each["roles"])
+        for batch, rows in batches_of(pairs, dims=dims):
+            unit = entries("unit", each["unit"], rows, pairs)
+            yield {**each, **batch.options, "source": batch.source, "coherent": batch.edited, "unit": unit}
 
 
 def finite_grades(verdict: Verdict, seen: int) -> list[float]:

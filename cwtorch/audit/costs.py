@@ -8,6 +8,7 @@ from cwtorch.audit.evaluate import PairBatch, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import LossLike, as_loss
+from cwtorch.audit.pairs import Images, Pairs, are_batches, one_batch
 from cwtorch.audit.roles import Roles, checked_roles
 from cwtorch.audit.settings import Settings
 from cwtorch.checks import number
@@ -16,8 +17,8 @@ _STORED = stored()
 
 
 def regional_costs(
-    edited: Tensor,
-    witnesses: Tensor,
+    edited: Images,
+    witnesses: Images,
     roles: Roles,
     loss: LossLike = "rmse",
     free: Tensor | None = None,
@@ -47,6 +48,8 @@ def regional_costs(
     >>> regional_costs(edited, torch.zeros(1, 1, 1, 1, 4), grid(1, 2))
     tensor([[[0.0000, 0.5000]]])
     """
+    if not are_batches(witnesses, edited, free):
+        witnesses, edited, _, free, _ = one_batch(Pairs(witnesses, edited, free=free), dims=5)
     least = number("min_support", min_support, 0, 1)
     settings = Settings(_STORED, checked_roles(roles), as_loss(loss), checked_range(value_range), least)
     signature = call_signature(witnesses, edited, free, None)

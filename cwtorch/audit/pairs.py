@@ -1,5 +1,6 @@
 """From pairs in any form that people hold them in, to the batches of tensors that an evaluator takes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -42,9 +43,9 @@ def are_batches(source: Any, edited: Any, free: Any = None) -> bool:
 
 
 def map_batches(function: Callable[[Pairs, slice], T], pairs: Pairs, *, dims: int) -> list[T]:
-    """`function(batch, rows)` for batches of tensors that hold the pairs in order. Sources have `dims` axes."""
+    """`function(batch, rows)` for each of `batches_of`. An error says which pairs it counts from."""
     results = []
-    for batch, rows in _batches(pairs, dims):
+    for batch, rows in batches_of(pairs, dims=dims):
         try:
             results.append(function(batch, rows))
         except InputError as error:
@@ -56,54 +57,71 @@ def map_batches(function: Callable[[Pairs, slice], T], pairs: Pairs, *, dims: in
 
 def one_batch(pairs: Pairs, *, dims: int) -> Pairs:
     """The pairs as a single batch."""
-    first, *others = map_batches(lambda batch, _: batch, pairs, dims=dims)
+    first, *others = (batch for batch, _ in batches_of(pairs, dims=dims, most_bytes=math.inf))
     if others:
         raise InputError("the images differ in size or dtype. Here they must all be alike.")
     return first
 
 
-def entries(name: str, values: Any, rows: slice, count: int | None) -> Any:
-    """The `rows` of something that has an entry for each of `count` pairs. One value for all is left as it is."""
-    if count is None or isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+def one_pair(pairs: Pairs, *, dims: int) -> Pairs:
+    """One pair, or a batch of one, as a batch of one with no gradient."""
+    source, edited, action, free, roles = one_batch(pairs, dims=dims)
+    for name, images, wanted in (("source", source, dims), ("edited", edited, 4)):
+        if images.dim() > wanted or (images.dim() == wanted and len(images) != 1):
+            raise InputError(f"{name} was {described(images)}. Explain one pair at a time, as in {name}[i].")
+    source = source if source.dim() == dims else source[None]
+    free = free[None] if isinstance(free, Tensor) and free.dim() == 2 else free
+    return Pairs(source.detach(), edited.detach(), action, free, roles)
+
+
+def as_batch(name: str, value: Images, dims: int = 4) -> Tensor:
+    """Images that are all alike, as one tensor."""
+    return memory.images(name, [value] if dims == 4 and memory.is_one_image(value) else value, dims)
+
+
+def entries(name: str, values: Any, rows: slice, pairs: Pairs) -> Any:
+    """The `rows` of something that has an entry for each of `pairs`. One value for all is left as it is."""
+    if (
+        rows.stop is None
+        or isinstance(values, str)
+        or not hasattr(values, "__len__")
+        or getattr(values, "ndim", 1) == 0
+    ):
         return values
+    count = 1 if memory.is_one_image(pairs.edited) else len(pairs.edited)
     if len(values) != count:
         raise InputError(f"{name} has {len(values)} entries, but there are {count} pairs. Pass one for each.")
-    return values[rows] if isinstance(values, Tensor | np.ndarray) else list(values)[rows]
+    return values[rows] if isinstance(values, Tensor | np.ndarray | list | tuple) else list(values)[rows]
 
 
-def listed_count(pairs: Pairs) -> int | None:
-    """How many pairs there are, if they come in lists and so may be cut into several batches."""
-    lists = [each for each in (pairs.edited, pairs.source, pairs.free) if isinstance(each, list | tuple)]
-    return len(pairs.edited) if lists and not memory.is_one_image(pairs.edited) else None
-
-
-def _batches(pairs: Pairs, dims: int) -> Iterator[tuple[Pairs, slice]]:
+def batches_of(pairs: Pairs, *, dims: int, most_bytes: float = STACK_BYTES) -> Iterator[tuple[Pairs, slice]]:
+    """Batches of tensors that hold the pairs in order, each with its rows. Sources have `dims` axes."""
     if are_batches(pairs.source, pairs.edited, pairs.free):
         yield pairs, slice(0, None)
         return
-    pairs = _as_sequences(pairs, dims)
-    source, edited, action, free, roles = pairs
-    count = listed_count(pairs)
-    if count is None:
+    source, edited, action, free, roles = pairs = _as_sequences(pairs, dims)
+    if not any(isinstance(each, list | tuple) for each in (source, edited, free)):
         masks = free if free is None or isinstance(free, str) else memory.masks("free", free)
-        tensors = _together(memory.images("source", source, dims), memory.images("edited", edited, 4), masks)
-        yield Pairs(tensors[0], tensors[1], action, tensors[2], roles), slice(0, None)
-        return
-    if not count:
-        raise InputError("edited was an empty list. Pass at least one pair.")
-    if isinstance(roles, Roles):
-        roles.check_count(count)
-    for name, values in (("source", source), ("free", free)):
-        entries(name, values, slice(0), count)
-    start = 0
-    for items in _runs(_pair(pairs, index, dims) for index in range(count)):
-        rows, start = slice(start, start + len(items)), start + len(items)
-        sources, edits, *masks = (memory.stacked("images", column) for column in zip(*items, strict=True))
-        own_roles = roles[rows] if isinstance(roles, Roles) else roles
-        yield (
-            Pairs(sources, edits, entries("action", action, rows, count), masks[0] if masks else free, own_roles),
-            rows,
+        source, edited, masks = _together(
+            memory.images("source", source, dims), memory.images("edited", edited, 4), masks
         )
+        yield Pairs(source, edited, action, masks, roles), slice(0, None)
+        return
+    if not len(edited):
+        raise InputError("edited is empty. Pass at least one pair.")
+    if isinstance(roles, Roles):
+        roles.check_count(len(edited))
+    for name, values in (("source", source), ("free", free)):
+        if not hasattr(values, "__len__") and (values is not None or name == "source"):
+            raise InputError(f"{name} was {described(values)}. {memory.FORMS}")
+        entries(name, values, slice(0), pairs)
+    start = 0
+    for items in _runs((_pair(pairs, index, dims) for index in range(len(edited))), most_bytes):
+        rows, start = slice(start, start + len(items)), start + len(items)
+        sources, edits, *own_masks = (memory.stacked("images", column) for column in zip(*items, strict=True))
+        own_roles = roles[rows] if isinstance(roles, Roles) else roles
+        own_free = own_masks[0] if own_masks else free
+        yield Pairs(sources, edits, entries("action", action, rows, pairs), own_free, own_roles), rows
 
 
 def _as_sequences(pairs: Pairs, dims: int) -> Pairs:
@@ -115,16 +133,13 @@ def _as_sequences(pairs: Pairs, dims: int) -> Pairs:
             raise InputError(
                 f"edited has shape {tuple(shape)}, which may be a batch of grey images or one image. Pass (B,C,H,W)."
             )
-        is_batch = isinstance(source, list | tuple) if dims == 4 else False
-        is_batch = is_batch or getattr(source, "ndim", 0) == dims
+        is_batch = getattr(source, "ndim", 0) == dims or (dims == 4 and isinstance(source, list | tuple))
         has_mask = free is not None and not isinstance(free, str | list | tuple)
         return pairs._replace(
             source=source if is_batch else [source], edited=[edited], free=[free] if has_mask else free
         )
     if not isinstance(edited, list | tuple | Tensor | np.ndarray):
-        raise InputError(
-            f"edited was {described(edited)}. Pass tensors, NumPy arrays or PIL images, or a list of them."
-        )
+        raise InputError(f"edited was {described(edited)}. {memory.FORMS}")
     if memory.is_pillow(source):
         source = [source] * len(edited)
     return pairs._replace(source=source, free=[free] * len(edited) if memory.is_pillow(free) else free)
@@ -149,12 +164,12 @@ def _together(*values: Any) -> list[Any]:
     return [each.to(devices[0]) if devices and isinstance(each, Tensor) and each.is_cpu else each for each in values]
 
 
-def _runs(pairs: Iterator[list[Tensor]]) -> Iterator[Sequence[list[Tensor]]]:
+def _runs(pairs: Iterator[list[Tensor]], most_bytes: float) -> Iterator[Sequence[list[Tensor]]]:
     """Consecutive pairs that can be stacked."""
     for _, alike in groupby(pairs, key=lambda pair: [(each.shape, each.dtype, each.device) for each in pair]):
         run: list[list[Tensor]] = []
         for pair in alike:
-            if run and (len(run) + 1) * sum(each.nbytes for each in pair) > STACK_BYTES:
+            if run and (len(run) + 1) * sum(each.nbytes for each in pair) > most_bytes:
                 yield run
                 run = []
             run.append(pair)

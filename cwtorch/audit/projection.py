@@ -11,6 +11,7 @@ from cwtorch.audit.actions import action_indices
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.evaluate import Evaluator, PairBatch
 from cwtorch.audit.evaluate.scope import of_witness
+from cwtorch.audit.pairs import Images, Pairs, as_batch, one_batch
 from cwtorch.audit.roles import Roles
 from cwtorch.bounds.relation import Relation, States
 from cwtorch.checks import described
@@ -28,8 +29,8 @@ TILE_VALUES = 1 << 24
 @torch.no_grad()
 def project(
     auditor: Auditor,
-    sources: Tensor,
-    candidates: Tensor,
+    sources: Images,
+    candidates: Images,
     features0: Any,
     features1: Any,
     *,
@@ -57,6 +58,7 @@ def project(
     [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
     """
     auditor.required_threshold()
+    sources, candidates = as_batch("sources", sources, auditor.atlas.source_dims), as_batch("candidates", candidates)
     images.check_images("sources", sources, auditor.atlas.source_dims, auditor.value_range)
     images.check_images("candidates", candidates, 4, auditor.value_range)
     if sources.shape[-3:] != candidates.shape[1:] or sources.device != candidates.device:
@@ -75,7 +77,8 @@ def project(
         images.check_range(name, panel, auditor.value_range)
 
     stand_in = candidates[:1].expand(len(sources), -1, -1, -1)
-    evaluator, panel_batch = auditor.prepare(sources, stand_in, action=action, free=free, roles=roles)
+    panel_pairs = one_batch(Pairs(sources, stand_in, action, free, roles), dims=sources.dim())
+    evaluator, panel_batch = auditor.prepare(sources, stand_in, **panel_pairs.options)
     if isinstance(action, Tensor):
         action_indices(action, evaluator.atlas.actions, len(sources), sources.device)  # refuses an unknown one
     if evaluator.pixel_loss is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 
+FORMS = "Pass tensors, NumPy arrays or PIL images, or a list of them."
 MOST_CHANNELS = 4
 """An axis of at most this length is taken for the channels, where their place is not known."""
 
@@ -40,7 +41,7 @@ def _tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if not isinstance(value, np.ndarray):
-        raise InputError(f"{name} was {described(value)}. Pass tensors, NumPy arrays or PIL images, or a list of them.")
+        raise InputError(f"{name} was {described(value)}. {FORMS}")
     array = plain_array(name, value)
     return torch.from_numpy(array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy())
 

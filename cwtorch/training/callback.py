@@ -19,6 +19,7 @@ from cwtorch.audit import Auditor, Verdict
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.checks import described, whole_number
 from cwtorch.errors import InputError
+from cwtorch.io.memory import is_pillow
 from cwtorch.training.arguments import NAMES, check_auditor, check_keep, extracted
 from cwtorch.training.hook import unchanged_random_state
 from cwtorch.training.metric import AuditMetric
@@ -148,7 +149,7 @@ class AuditCallback(Callback):
             self._remember(epoch, verdict, keep, arguments)
 
     def _remember(self, epoch: _Epoch, verdict: Verdict, keep: Tensor | None, arguments: dict[str, Any]) -> None:
-        grades = verdict.grade if verdict.requested is None else verdict.requested
+        grades = verdict.deciding_grade
         rejected = verdict.valid & ~verdict.accepted & (True if keep is None else keep)
         top, pairs = torch.where(rejected, grades, -1).topk(min(self.worst, len(verdict)))
         bar = epoch.rejections[-1].grade if len(epoch.rejections) == self.worst else -1
@@ -233,4 +234,4 @@ class AuditCallback(Callback):
 def _item(value: Any, pair: int) -> Any:
     """One pair's share of an argument, which may be common to the batch."""
     common = value is None or isinstance(value, str | int) or getattr(value, "ndim", 1) == 0
-    return value if common else value[pair]
+    return value if common or is_pillow(value) else value[pair]

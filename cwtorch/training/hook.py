@@ -133,7 +133,7 @@ class Hook:
 
 def _plain(args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> tuple[Tensor, Tensor]:
     source = next(iter([*args, *kwargs.values()]), None)
-    if not (isinstance(source, Tensor) and isinstance(output, Tensor) and source.shape[-3:] == output.shape[1:]):
+    if not (isinstance(source, Tensor) and isinstance(output, Tensor) and source.shape[-3:] == output.shape[-3:]):
         raise InputError(
             f"the editor took {described(source)} and returned {described(output)}. Pass "
             "extract=lambda args, kwargs, output: {'source': ..., 'edited': ...} to say which images to audit."

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.evaluate import Evaluator, PairBatch, Request
+from cwtorch.audit.pairs import Images, Pairs, are_batches, joined
 from cwtorch.checks import number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
@@ -48,29 +49,38 @@ class WitnessLoss(torch.nn.Module):
 
     def forward(
         self,
-        source: Tensor,
-        edited: Tensor,
+        source: Images,
+        edited: Images,
         *,
         action: Any = None,
         free: Tensor | None = None,
         roles: Roles | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
-        evaluator, batch = self.auditor.prepare(source, edited, action=action, free=free, roles=roles)
-        counted = None if keep is None else check_keep(keep, len(edited), edited.device)
-        hinge = self.auditor.required_threshold() if self.hinge else 0.0
-        if self.temperature:
-            parts = [self._smoothed(own, part) for _, own, part in evaluator.parts(batch)]
-            grades, reason = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        hinge, launches = self.auditor.required_threshold() if self.hinge else 0.0, None
+        if are_batches(source, edited, free):
+            evaluator, batch = self.auditor.prepare(source, edited, action=action, free=free, roles=roles)
+            grades, reason = self._grades(evaluator, batch)
+            if keep is None and (kept := evaluator.launches("loss")) is not None:
+                launches = kept.setdefault((hinge, self.reduction, signature(grades), signature(reason)), {})
         else:
-            verdict = evaluator.audit(batch, Request(check_range=False), sync=False)
-            grades, reason = verdict.deciding_grade, verdict.reason
-        launches = evaluator.launches("loss") if counted is None else None
-        if launches is not None:
-            launches = launches.setdefault((hinge, self.reduction, signature(grades), signature(reason)), {})
+            found = self.auditor.map_batches(
+                lambda each, _: self._grades(*self.auditor.prepare(each.source, each.edited, **each.options)),
+                Pairs(source, edited, action, free, roles),
+            )
+            grades, reason = map(joined, zip(*found, strict=True))
+        counted = None if keep is None else check_keep(keep, len(grades), grades.device)
         return reduce_grades(
             grades, reason=reason, counted=counted, hinge=hinge, reduction=self.reduction, launches=launches
         )
+
+    def _grades(self, evaluator: Evaluator, batch: PairBatch) -> tuple[Tensor, Tensor]:
+        """Each pair's grade, and its reason."""
+        if not self.temperature:
+            verdict = evaluator.audit(batch, Request(check_range=False), sync=False)
+            return verdict.deciding_grade, verdict.reason
+        grades, reasons = zip(*(self._smoothed(own, part) for _, own, part in evaluator.parts(batch)), strict=True)
+        return joined(grades), joined(reasons)
 
     def _smoothed(self, evaluator: Evaluator, batch: PairBatch) -> tuple[Tensor, Tensor]:
         """Each pair's smoothed grade, and its reason."""

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from cwtorch.audit import Auditor, Roles, Verdict
 from cwtorch.audit.evaluate import Request
+from cwtorch.audit.pairs import are_batches
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
@@ -117,12 +118,19 @@ class AuditMetric(Metric):
             keep: (B,) flags on the pairs to count.
         """
         if isinstance(source, Verdict):
-            source.add_to(self._tally(source.grade, source.certificate.shape[1], keep))
+            self._count(source, keep)
+            return
+        if not are_batches(source, edited, free):
+            # The whole list is audited first, so that a bad image adds nothing to the sums.
+            self._count(self.auditor(source, edited, action=action, free=free, roles=roles, sync=False), keep)
             return
         threshold = self.auditor.required_threshold()
         evaluator, batch = self.auditor.prepare(source, cast(Tensor, edited), action=action, free=free, roles=roles)
         tally = self._tally(batch.edited, len(batch.roles), keep)
         evaluator.audit(batch, Request(threshold, diagnostics=True, tally=tally), sync=False)
+
+    def _count(self, verdict: Verdict, keep: Tensor | None) -> None:
+        verdict.add_to(self._tally(verdict.grade, verdict.certificate.shape[1], keep))
 
     def _tally(self, batch: Tensor, roles: int, keep: Tensor | None) -> Tally:
         """The sums, on the device of `batch`, with flags on the pairs to add."""

@@ -162,8 +162,8 @@ def test_load_checks_the_names_of_transforms(tmp_path):
 
 
 BAD_INPUT = {
-    r"source was a float32 tensor of shape \(3, 12, 16\).*\[None\]": lambda: AUDITOR(SOURCE[0], EDITED[0]),
-    "edited was a ndarray": lambda: AUDITOR(SOURCE, EDITED.numpy()),
+    r"source was a float32 tensor of shape \(3, 12, 16\).*\(B,C,H,W\)": lambda: AUDITOR(SOURCE[0], EDITED),
+    "edited was a str": lambda: AUDITOR(SOURCE, "edit.png"),
     "edited was a sparse": lambda: AUDITOR(SOURCE, EDITED.to_sparse()),
     "65,025 witnesses and 16,384 roles": lambda: cw.Auditor(cw.atlas.shifts(127), cw.grid(128), threshold=1)(
         *torch.rand(2, 1, 1, 256, 256)

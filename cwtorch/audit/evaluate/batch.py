@@ -76,14 +76,6 @@ def check_arguments(source: Any, edited: Any, free: Any, roles: Any, *, dims: in
     images.check_device("free", free, edited)
 
 
-def one_item(name: str, value: Any, dims: int) -> Tensor:
-    """One item with `dims` axes, or a batch of one, as a batch of one."""
-    if not isinstance(value, Tensor) or value.dim() not in (dims, dims + 1) or value.shape[:-dims] not in ((), (1,)):
-        shape = "(C,H,W)" if dims == 3 else "(Q,C,H,W)"
-        raise InputError(f"{name} was {described(value)}. Explain one pair at a time: pass {shape}, as in {name}[i].")
-    return value.detach() if value.dim() > dims else value.detach()[None]
-
-
 def as_plane(free: Tensor | None) -> Tensor | None:
     """A checked mask as (B,H,W)."""
     return free[:, 0] if free is not None and free.dim() == 4 else free

@@ -73,8 +73,9 @@ class FeatureDistance(Loss):
         layers: names of submodules whose outputs, (B,C,H,W) or (B,H,W,C), are compared; later ones are not run. By
             default, the module's own output: a map, or a list or dict of maps. For a model of timm or transformers,
             numbers of its stages will do too, and the default is two early ones.
-        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, those that
-            the model's library gives; or ImageNet's if the first convolution takes three channels; or else the images go in as they are.
+        mean, std: per channel, for images from 0 to 1. Grey images are repeated to match. By default, those that the
+            model's library gives; or ImageNet's if the first convolution takes three channels; or else the images go
+            in as they are.
 
     >>> import cwtorch as cw
     >>> loss = FeatureDistance(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.ReLU()))

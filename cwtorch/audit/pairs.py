@@ -128,7 +128,7 @@ def _as_sequences(pairs: Pairs, dims: int) -> Pairs:
     """One pair becomes lists of one, and one source or mask beside several edits serves them all."""
     source, edited, free = pairs.source, pairs.edited, pairs.free
     if memory.is_one_image(edited):
-        shape = getattr(edited, "shape", ())
+        shape: Sequence[int] = getattr(edited, "shape", ())
         if len(shape) == 3 and min(shape[0], shape[2]) > memory.MOST_CHANNELS:
             raise InputError(
                 f"edited has shape {tuple(shape)}, which may be a batch of grey images or one image. Pass (B,C,H,W)."

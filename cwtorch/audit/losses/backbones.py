@@ -75,7 +75,8 @@ def _first_convolution(network: torch.nn.Module) -> torch.nn.Conv2d:
 
 def _blank(network: torch.nn.Module) -> Tensor:
     """An image of a size that the network takes."""
-    size = _fixed_size(network) or getattr(getattr(network, "config", None), "image_size", 224)
+    configured: Any = getattr(getattr(network, "config", None), "image_size", 224)
+    size = _fixed_size(network) or configured
     weight = _first_convolution(network).weight
     return weight.new_zeros(1, weight.shape[1], *(size if isinstance(size, Sequence) else (size, size)))
 
@@ -176,7 +177,7 @@ class TransformersMaps(torch.nn.Module):
         with torch.random.fork_rng(devices=[]):
             network = kind(config)
         network.load_state_dict(weights, assign=True)
-        super().__setstate__({**state, "_modules": {"network": network}})
+        vars(self).update(state, _modules={"network": network})
 
     def _stages(self, images: Tensor) -> list[Tensor]:
         images = _in_whole_patches(images, self.patch)

@@ -77,11 +77,20 @@ def strict():
     builder, memory = interpreter.interpreter_builder, None
     run, start_program = interpreter.GridExecutor.__call__, builder.set_grid_idx
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
+    patch_language, patched = interpreter._patch_lang, set()
 
     def checked_run(self, *arguments, **named):
         nonlocal memory
         memory = Memory((*arguments, *named.values()))
+        patched.clear()
         return run(self, *arguments, **named)
+
+    def patch_once(function):
+        """The interpreter redefines Triton's language for each call of a device function, which is slow."""
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
 
     def next_program(*index):
         memory.program, memory.phase = memory.program + 1, memory.phase + 1
@@ -112,6 +121,7 @@ def strict():
     with ExitStack() as patches:
         for owner, name, replacement in [
             (interpreter.GridExecutor, "__call__", checked_run),
+            (interpreter, "_patch_lang", patch_once),
             (builder, "set_grid_idx", next_program),
             (builder, "create_barrier", barrier),
             (builder, "create_masked_load", checked_load),

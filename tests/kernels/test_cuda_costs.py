@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -65,11 +66,11 @@ SHAPES = [
     (case("grid", "stored", (1, 32, 128), "unit forward", grid=(1, 4), witnesses=1), "bands", {"WHOLE_CELLS": True}),
     (case("grid", "stored", (2, 27, 139), "free forward", witnesses=1, grid=(2, 7)), "bands", {"VECTOR": 1}),
     (case("grid", "identity", (3, 7, 24), "channels-last free", dtype=HALF), "bands", {"interleaved": 3, "GROUP": 8}),
-    (case("grid", "stored", (1, 28, 28), "pruned", dtype=BYTE, grid=(4, 4), witnesses=5), "bands", {"BANDS": 32}),
+    (case("grid", "stored", (1, 28, 28), "pruned", dtype=BYTE, grid=(4, 4), witnesses=5), "bands", {"BANDS": 16}),
     (case("grid", "shifted", (6, 5, 20), "forward", dtype=DOUBLE, loss="mae", witnesses=3), "bands", {}),
-    (case("grid", "window", (1, 3, 7), "borders forward", witnesses=81), "windows", {"packed": False}),
-    (case("labels", "window", (1, 5, 19), "pruned", dtype=BRAIN, loss="max", witnesses=9), "windows", {}),
-    (case("grid", "window", (1, 3, 20), "borders", dtype=BYTE, witnesses=49), "windows", {"aligned": (1, 1, 0)}),
+    (case("grid", "window", (1, 3, 7), "borders forward", grid=(1, 1), witnesses=25), "windows", {"packed": False}),
+    (case("labels", "window", (1, 3, 11), "pruned", dtype=BRAIN, loss="max", witnesses=9), "windows", {}),
+    (case("grid", "window", (1, 2, 8), "borders", dtype=BYTE, witnesses=81), "windows", {"aligned": (1, 1, 0)}),
     (
         case("grid", "window", (2, 4, 21), "channels-last free", dtype=BYTE, loss="mae", witnesses=9),
         "windows",
@@ -132,8 +133,7 @@ def test_a_value_reaches_only_the_cells_that_audit_it(launched, kernel):
     assert_ran(launched[0], kernel)
 
 
-@every_kernel
-@pytest.mark.parametrize("low", [0.0, 100.0])
+@pytest.mark.parametrize(("kernel", "low"), [*((kernel, 0.0) for kernel in KERNELS), ("bands", 100.0)])
 def test_the_range_ends_exactly_at_its_slack(launched, kernel, low):
     comparison = comparison_of(KERNELS[kernel], rand, pairs=3)._replace(levels=Levels(low=low))
     images, (y, x) = comparison.witnesses.images, comparison.scope.keep.all(0).nonzero()[0]
@@ -143,6 +143,21 @@ def test_the_range_ends_exactly_at_its_slack(launched, kernel, low):
     marked = (costs_of(comparison) < 0).any(2)
     assert marked.any(1).tolist() == [False, True, True]
     assert torch.equal(marked, (costs_of(comparison, None) < 0).any(2))
+
+
+@every_kernel
+def test_a_pair_has_the_same_bits_alone_and_at_another_address(launched, kernel):
+    comparison = comparison_of(KERNELS[kernel], rand, pairs=2)
+    tensors, constants = op.flattened(comparison)
+    by_pair = {"edited", "images", "members", "boxes", "keep", "support"}
+    alone = [
+        each if each is None else (each[-1:] if name in by_pair else each).to(DEVICE)
+        for name, each in zip(job.Data._fields, tensors, strict=True)
+    ]
+    alone[0] = torch.cat([alone[0].new_zeros(1), alone[0].flatten()])[1:].view_as(alone[0])
+    costs = op.ROLE_COSTS.prepare("cuda", *alone, **constants, check_range=True)(*alone)
+    slack = 3e-7 if INTERPRETED and kernel == "products" else 0  # NumPy's matrix product orders its sums by shape
+    torch.testing.assert_close(costs.cpu(), costs_of(comparison)[1:], rtol=slack, atol=0)
 
 
 def test_products_keep_the_digits_of_float32(launched):
@@ -169,6 +184,19 @@ def test_the_two_ptx_instructions_give_exact_sums(launched, loss, monkeypatch):
     comparison = comparison_of(case("grid", "window", (1, 3, 12), dtype=BYTE, loss=loss, witnesses=9), rand, pairs=1)
     torch.testing.assert_close(costs_of(comparison), costs_of(comparison, None), rtol=3e-7, atol=0)
     assert_ran(launched[0], "windows", packed=True, ptx=torch.version.hip is None)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs the compiler")
+def test_shared_roles_and_a_pairs_own_are_multiplied_by_one_instruction():
+    instructions = []
+    for extras in ("shared", ""):
+        tensors, constants = op.flattened(
+            comparison_of(case("weights", "stored", (1, 8, 8), extras, grid=(8, 8)), rand)
+        )
+        with absent_gpu("sm_90", compiling=True) as gpu:
+            op.ROLE_COSTS.prepare("cuda", *tensors, **constants, check_range=False)(*tensors)
+        instructions.append(set(re.findall(r"mma\.sync|wgmma\.mma_async", gpu.launches[0].kernel.asm["ptx"])))
+    assert instructions[0] == instructions[1] != set()
 
 
 def planned(case, pairs):

@@ -113,19 +113,23 @@ def gradients(
                 if (own != 0) & _meets(data, sizes, b, mask, start, start + BLOCK):
                     slope += own * _weight(data, sizes, FORM, b, mask, y, x)
         slope = tl.where(pixels.audited(data, sizes, FORM, b, q, y, x, counts), slope, 0)
-        taps = pixels.find_taps(data, sizes, FORM, q, y, x)
-        for c in tl.static_range(CHANNELS):
-            gap = pixels.edit_at(data, sizes, FORM, b, channel + c, y, x)
-            gap -= pixels.witness_at(data, sizes, FORM, b, q, channel + c, taps)
-            pull = slope * gap if FORM.loss == "rmse" else tl.where(gap > 0, slope, tl.where(gap < 0, -slope, 0))
-            pull = tl.where(tl.abs(gap) < float("inf"), pull, 0)
-            totals = totals[1:] + (totals[0] + pull,)  # a full turn puts each back in its place
-            if to_images is not None and FORM.witness == "stored":
-                layer = (b * sizes.table.witnesses + q) * FORM.channels + channel + c
-                tl.store(to_images + layer * area + pixel, -pull, live)
-            elif to_images is not None:
-                layer = b * FORM.channels + channel + c
-                _spread(to_images + layer * sizes.source.height * sizes.source.width, sizes, FORM, taps, -pull)
+        needed = True
+        if FORM.witness != "stored":  # a maximum over the table leaves most warps with no gradient
+            needed = tl.max((slope != 0).to(tl.int32)) > 0
+        if needed:
+            taps = pixels.find_taps(data, sizes, FORM, q, y, x)
+            for c in tl.static_range(CHANNELS):
+                gap = pixels.edit_at(data, sizes, FORM, b, channel + c, y, x)
+                gap -= pixels.witness_at(data, sizes, FORM, b, q, channel + c, taps)
+                pull = slope * gap if FORM.loss == "rmse" else tl.where(gap > 0, slope, tl.where(gap < 0, -slope, 0))
+                pull = tl.where(tl.abs(gap) < float("inf"), pull, 0)
+                totals = totals[1:] + (totals[0] + pull,)  # a full turn puts each back
+                if to_images is not None and FORM.witness == "stored":
+                    layer = (b * sizes.table.witnesses + q) * FORM.channels + channel + c
+                    tl.store(to_images + layer * area + pixel, -pull, live)
+                elif to_images is not None:
+                    layer = b * FORM.channels + channel + c
+                    _spread(to_images + layer * sizes.source.height * sizes.source.width, sizes, FORM, taps, -pull)
 
     if to_edit is not None:
         for c in tl.static_range(CHANNELS):

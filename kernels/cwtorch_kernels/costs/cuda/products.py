@@ -164,9 +164,11 @@ def plan(job: Job) -> Plan:
     tiles = triton.cdiv(max(SHARE, triton.cdiv(area, MOST_SPLITS)), PIXELS)
     splits, group = triton.cdiv(area, tiles * PIXELS), power(roles, 16, MOST_ROLES)
 
-    # The roles alone choose the instruction, which gives a row of the table the same sums whatever is beside it.
+    # Shared roles and a pair's own must give it the same sums, so the number of roles alone chooses the instruction.
+    # Hopper has another for 64 of them, which Triton 3.6 takes only for 16 rows or more.
     rows, most = job.pairs * count if job.shared_roles else count, 32 if vector == 4 else 16
-    at_once = (most if job.shared_roles else power(count, 8, most)) if pieces else 16
+    least = 16 if group == MOST_ROLES else 8
+    at_once = (most if job.shared_roles else power(count, least, most)) if pieces else 16
     warps = 4 if group == MOST_ROLES or not pieces else 4 * at_once // most
     tile = {"SPLITS": splits, "BM": group, "BP": PIXELS, "BR": at_once, "VECTOR": vector}
     options = {"rows": rows, "tiles": tiles, "CORES": cores, "FLAT": bool(flat), "num_warps": warps}

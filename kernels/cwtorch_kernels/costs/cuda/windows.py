@@ -184,7 +184,9 @@ def windows(
         found = tl.zeros_like(sums)
         for shift in tl.static_range(SHIFTS):
             # With one value a thread, the layout and so the order of a sum is always the same.
-            total = table.fold(totals[shift], 2, FORM) if FORM.loss == "max" else tl.sum(totals[shift], 2, keep_dims=True)
+            total = (
+                table.fold(totals[shift], 2, FORM) if FORM.loss == "max" else tl.sum(totals[shift], 2, keep_dims=True)
+            )
             found = tl.where(witness == shift, total.to(real), found)
         sums = table.join(sums, found, FORM)
 

@@ -23,7 +23,8 @@ class Launcher:
         grid: one to three sizes.
         fixed: the kernel's other parameters by name, and options such as `num_warps`. They hold no tensor. A float is
             passed in 32 bits unless its parameter is annotated `tl.float64`. A tuple holds only tuples, or none: in a
-            mixed one, Triton 3.6 turns a nested 1 into None after the kernel's first loop or branch.
+            mixed one, Triton 3.6 turns a nested 1 into None after the kernel's first loop or branch. Nor can it
+            compile `is None` on a tuple that holds None or 1.
     """
 
     __slots__ = ("_compiled", "_fixed", "_grid", "_kernel")

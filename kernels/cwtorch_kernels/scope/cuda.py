@@ -223,7 +223,8 @@ def weigh_boxes(
     support: tl.tensor,
     pixels: tl.tensor,
     steps: tl.tuple,
-    cells: tl.tuple,
+    rows: int,
+    columns: int,
     count: int,
     roles: int,
     height: int,
@@ -248,10 +249,10 @@ def weigh_boxes(
         tl.store(pixels + (b * count + k) * bands + job, audited, witness < count)
     else:
         role = job - bands
-        if cells is not None:
-            row, column = role // cells[1], role % cells[1]
-            top, bottom = _edge(row, height, cells[0]), _edge(row + 1, height, cells[0])
-            left, right = _edge(column, width, cells[1]), _edge(column + 1, width, cells[1])
+        if MEMBERS == "all":  # a grid
+            row, column = role // columns, role % columns
+            top, bottom = _edge(row, height, rows), _edge(row + 1, height, rows)
+            left, right = _edge(column, width, columns), _edge(column + 1, width, columns)
         else:
             edges, step = given.boxes + b * steps.boxes[0] + role * steps.boxes[1], steps.boxes[2]
             top, bottom = tl.maximum(tl.load(edges), 0), tl.minimum(tl.load(edges + step), height)
@@ -290,7 +291,8 @@ def prepare_weigh_roles(
         weigh_boxes,
         (pairs * triton.cdiv(count, together) * (bands + roles),),
         steps=steps._replace(members=member_strides(members)),
-        cells=tuple(grid) or None,
+        rows=parts[0],
+        columns=parts[1],
         count=count,
         roles=roles,
         height=height,

@@ -63,6 +63,7 @@ def prepare_select_witness(
         extra_steps=Extras(*map(broadcast_strides, (reasons, totals, counted))),
         pairs=pairs,
         area=area,
+        SUMMARISED=large,
         BS=WARP_CELLS * tile["num_warps"],
         **describe_source(source, miniature),
         **shared,

@@ -122,6 +122,7 @@ def decide_pairs(
     area: tl.int64,
     threshold: tl.float64,
     MINIATURE: tl.constexpr,
+    SUMMARISED: tl.constexpr,
     DIAGNOSTICS: tl.constexpr,
     LOCATE: tl.constexpr,
     BB: tl.constexpr,
@@ -129,7 +130,7 @@ def decide_pairs(
     BM: tl.constexpr,
     BS: tl.constexpr,
 ) -> None:
-    """Fill the fields that lie `at` offsets in `block`. With a `summary`, all but those that name roles."""
+    """Fill the fields that lie `at` offsets in `block`. If SUMMARISED, all but those that name roles."""
     real: tl.constexpr = table.costs.dtype.element_ty
     b, exists = own_pairs(pairs, BB)
     role, limit = tl.arange(0, BM)[None, None, :], tl.full((), threshold, real)
@@ -142,7 +143,7 @@ def decide_pairs(
     lowest = tl.zeros((BB, BQ, BM), real)  # of the finite costs
     for first in range(0, count, BQ):
         q = witnesses_from(first, count, BQ)[0]
-        if summary is None:
+        if not SUMMARISED:
             costs, active = read_cells(table, steps, b, q, role, roles)
             usable, seen = usable_witnesses(table, steps, b, q, count_roles(active), exceptions, bands)
             sizes = magnitudes(costs)
@@ -194,7 +195,7 @@ def decide_pairs(
     _store(block, at.reason, b, reason.to(tl.uint8), exists)
     _store(block, at.audited, b, audited, exists)
     if DIAGNOSTICS:
-        if summary is None:
+        if not SUMMARISED:
             local = tolerant(tl.min(floors, 1, keep_dims=True), exceptions)
         else:
             local = tl.load(summary.local + b)
@@ -202,7 +203,7 @@ def decide_pairs(
         _store(block, at.local, b, local, exists)
         _store(block, at.repair, b, repair.to(tl.int64), exists)
 
-    if summary is None:
+    if not SUMMARISED:
         places, inside = b * roles + role, exists & (role < roles)
         proof = _certificate(table, steps, b, role, requested, count, roles, bands, exceptions, BQ)
         _store(block, at.certificate, places, proof, inside)

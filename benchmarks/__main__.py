@@ -34,15 +34,25 @@ parser.add_argument(
     metavar=("FIRST", "STEP"),
     help="time nothing, but run every STEP-th case once, to fill the compilers' caches beside other such processes",
 )
-options = parser.parse_args()
+options, failures = parser.parse_args(), []
+
+
+def report(name, error):
+    absent = isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(("cwtorch", "benchmarks"))
+    if absent or isinstance(error, harness.MissingData):
+        print(f"| {name} | skipped: {error} |", flush=True)
+    else:
+        failures.append(name)
+        traceback.print_exception(error)
+        print(f"| {name} | FAILED: {type(error).__name__} |", flush=True)
 
 
 def cases():
     for suite, _, pattern in (each.partition(":") for each in options.suites):
         try:
             found = import_module(f"benchmarks.suites.{suite}").CASES
-        except ModuleNotFoundError as error:
-            print(f"| {suite} | skipped: {error} |", flush=True)
+        except Exception as error:
+            report(suite, error)
             continue
         for name, build in found.items():
             if re.search(pattern, name) and re.search(options.only, name):
@@ -61,7 +71,7 @@ def rows_of(name, build):
     return []
 
 
-machine, rows, failed = harness.machine(options.device), [], False
+machine, rows = harness.machine(options.device), []
 print(f"{machine}\n\n{harness.header(options.kernels)}", flush=True)
 first, step = options.compile or (0, 1)
 for name, build in itertools.islice(cases(), first, None, step):
@@ -69,13 +79,9 @@ for name, build in itertools.islice(cases(), first, None, step):
         for row in rows_of(name, build):
             rows.append(row)
             print(harness.line(row), flush=True)
-    except (ModuleNotFoundError, harness.MissingData) as error:
-        print(f"| {name} | skipped: {error} |", flush=True)
-    except Exception as error:
-        failed = True
-        traceback.print_exc()
-        print(f"| {name} | FAILED: {type(error).__name__} |", flush=True)
+    except (Exception, harness.MissingData) as error:
+        report(name, error)
     gc.collect()
     if options.json:
         options.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
-sys.exit(failed)
+sys.exit(bool(failures))

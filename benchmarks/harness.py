@@ -108,7 +108,7 @@ def run(name: str, contest: Contest, device: torch.device, seconds: float, *, ke
         elif who in contest.peers:
             contest.check(ours, result)
         del result
-        if once[who] < 100 * seconds:  # the first call may have compiled something
+        if once[who] < max(100 * seconds, 120):  # the first call may have compiled something
             once[who], peaks[who], _ = measured(call, device)
 
     samples = {who: [once[who]] if once[who] > seconds else [] for who in calls}

@@ -13,7 +13,7 @@ def _uses(item, device):
     if any(isinstance(value, str) and value in names for value in values):
         return True
     needs_gpu = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
-    takes_any_gpu = item.path.parent.name == "scoring" and "cpu" not in map(str, values)
+    takes_any_gpu = item.path.name in ("test_pipeline.py", "test_runs.py") and "cpu" not in map(str, values)
     return device == "cuda" and (needs_gpu or takes_any_gpu)
 
 

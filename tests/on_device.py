@@ -1,10 +1,17 @@
 """A pytest plugin for `make gpu`: it keeps the tests that use one device, and skips those that lack a package."""
 
 import pytest
+from hypothesis import settings
 
 
 def pytest_addoption(parser):
     parser.addoption("--on-device", choices=["cpu", "cuda"], default="cuda")
+
+
+def pytest_sessionstart():
+    """On a GPU nearly every random example compiles kernels of its own, for several seconds."""
+    settings.register_profile("few", settings.default, max_examples=4)
+    settings.load_profile("few")
 
 
 def _uses(item, device):

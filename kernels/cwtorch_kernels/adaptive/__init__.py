@@ -1,0 +1,1 @@
+"""Errors in units of the texture around them, for each role."""

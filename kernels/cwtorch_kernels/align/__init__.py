@@ -1,0 +1,1 @@
+"""The steps of fitting one warp and one tone curve to a pair."""

@@ -1,0 +1,1 @@
+"""The connected areas of a mask."""

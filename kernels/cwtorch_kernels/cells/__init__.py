@@ -1,0 +1,1 @@
+"""Two images as the means and variances of small square cells."""

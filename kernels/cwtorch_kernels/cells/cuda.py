@@ -1,0 +1,99 @@
+"""The Triton kernel for cell moments. A program holds every pixel of a run of cells, so it reads each once."""
+
+from collections.abc import Callable, Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cwtorch_kernels.cells import reference
+from cwtorch_kernels.launch import Launcher, allocator, broadcast_strides
+
+KEPT, EDIT_VARIANCE, WITNESS_VARIANCE, ERROR_VARIANCE, MEANS = map(tl.constexpr, range(reference.MEANS + 1))
+PIXELS = 512
+"""That a program holds, unless one cell has more."""
+
+
+@triton.jit
+def _mean(pixels: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(pixels, 2), 0) / tl.maximum(count, 1)
+
+
+@triton.jit
+def _variance(pixels: tl.tensor, live: tl.tensor, count: tl.tensor) -> tl.tensor:
+    centred = tl.where(live, pixels - _mean(pixels, count)[None, :, None], 0)
+    return _mean(centred * centred, count)
+
+
+@triton.jit
+def cell_runs(
+    edited: tl.tensor,
+    witness: tl.tensor,
+    keep: tl.tensor,
+    out: tl.tensor,
+    e: tl.tuple,
+    w: tl.tuple,
+    k: tl.tuple,
+    channels: int,
+    height: int,
+    width: int,
+    LEVELS: tl.constexpr,
+    SIDE: tl.constexpr,
+    BS: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    """Pixels lie by row in their cell, by cell, and by column in their cell."""
+    rows, columns = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE)
+    runs, program = tl.cdiv(columns, BC), tl.program_id(0).to(tl.int64)
+    b, row, column = program // runs // rows, program // runs % rows, program % runs * BC + tl.arange(0, BC)
+    dy, dx = tl.arange(0, BS)[:, None, None], tl.arange(0, BS)[None, None, :]
+    y, x = row * SIDE + dy, column[None, :, None] * SIDE + dx
+    live = (dy < SIDE) & (dx < SIDE) & (y < height) & (x < width)
+    if keep is not None:
+        live = live & (tl.load(keep + b * k[0] + y * k[1] + x * k[2], live, other=0) != 0)
+    count, area, there = tl.sum(tl.sum(live.to(tl.float32), 2), 0), rows * columns, column < columns
+    cells = out + b * (MEANS + 2 * channels) * area + row * columns + column
+    zero = tl.zeros((BC,), tl.float32)
+    edit_variance, witness_variance, error = zero, zero, zero
+    edited, witness = edited + b * e[0], witness + b * w[0]
+    for c in range(channels):
+        one = tl.load(edited + y * e[2] + x * e[3], live, other=0).to(tl.float32)
+        other = tl.load(witness + y * w[2] + x * w[3], live, other=0).to(tl.float32)
+        one = tl.where(live, (one - LEVELS[0]) * (1 / LEVELS[1]), 0)
+        other = tl.where(live, (other - LEVELS[2]) * (1 / LEVELS[3]), 0)
+        tl.store(cells + (MEANS + c) * area, _mean(one, count), there)
+        tl.store(cells + (MEANS + channels + c) * area, _mean(other, count), there)
+        error += _variance(one - other, live, count)
+        edit_variance += _variance(one, live, count)
+        witness_variance += _variance(other, live, count)
+        edited, witness = edited + e[1], witness + w[1]
+    tl.store(cells + KEPT * area, count / (SIDE * SIDE), there)
+    tl.store(cells + EDIT_VARIANCE * area, edit_variance / channels, there)
+    tl.store(cells + WITNESS_VARIANCE * area, witness_variance / channels, there)
+    tl.store(cells + ERROR_VARIANCE * area, error / channels, there)
+
+
+def prepare_cell_moments(
+    edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, levels: Sequence[float]
+) -> Callable[..., Tensor]:
+    like, block = reference.allocate(edited, witness, keep, side=side), triton.next_power_of_2(side)
+    (pairs, _, rows, columns), run, new = like.shape, max(PIXELS // block**2, 1), allocator(like, like.shape)
+    launcher = Launcher(
+        cell_runs,
+        (pairs * rows * triton.cdiv(columns, run),),
+        e=broadcast_strides(edited),
+        w=broadcast_strides(witness),
+        k=broadcast_strides(keep),
+        **dict(zip(("channels", "height", "width"), edited.shape[1:], strict=True)),
+        LEVELS=tuple(map(float, levels)),
+        SIDE=side,
+        BS=block,
+        BC=run,
+        num_warps=4 if block**2 <= PIXELS else 16,
+    )
+
+    def launch(*tensors: Tensor | None) -> Tensor:
+        launcher(*tensors, out := new())
+        return out
+
+    return launch

@@ -1,0 +1,1 @@
+"""A source under a warp and a tone curve of its own."""

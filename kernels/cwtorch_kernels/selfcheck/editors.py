@@ -1,0 +1,58 @@
+"""Problems for the ops behind the aligned atlas and the adaptive loss."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from cwtorch_kernels.adaptive.op import ROLE_MEASURES, TILE_ERRORS
+from cwtorch_kernels.adaptive.reference import tile_errors
+from cwtorch_kernels.align.op import FIT_TONES, LOCAL_CONTRAST, REFINE_WARPS
+from cwtorch_kernels.align.reference import local_contrast
+from cwtorch_kernels.areas.op import LABEL_AREAS
+from cwtorch_kernels.cells.op import CELL_MOMENTS
+from cwtorch_kernels.cells.reference import blurred, cell_moments
+from cwtorch_kernels.resample.op import RESAMPLE
+from cwtorch_kernels.selfcheck.problem import Problem, Rand, some_roles
+
+HEIGHT, WIDTH = 37, 69
+
+
+def _by_plane(results: list[Tensor]) -> list[Tensor]:
+    """Planes differ in size by orders of magnitude, so each is compared on its own."""
+    return list(results[0].unbind(1))
+
+
+def _by_measure(results: list[Tensor]) -> list[Tensor]:
+    return list(results[0].unbind(2))
+
+
+def problems(rand: Rand) -> Iterator[Problem]:
+    source = (blurred(rand(2, 3, HEIGHT, WIDTH) - 0.5, (1, 2, 2, 1, 1)) / 12 + 0.5).clamp(0, 1)
+    edited = source.roll(1, 3) ** 0.9 + 0.1 * rand(*source.shape) - 0.05
+    keep = rand(2, HEIGHT, WIDTH) < 0.9
+    keep[1, 9:22, 30:47] = False
+    hidden, packed = edited.masked_fill(~keep[:, None], torch.nan), (255 * source).byte()
+    packed = packed.contiguous(memory_format=torch.channels_last)
+    plain, mixed = (0.0, 1.0, 0.0, 1.0), (-0.5, 2.0, 0.0, 255.0)
+    yield Problem("cells: masked", CELL_MOMENTS, (hidden, source, keep), {"side": 2, "levels": plain}, view=_by_plane)
+    yield Problem("cells: bytes", CELL_MOMENTS, (edited, packed, None), {"side": 3, "levels": mixed}, view=_by_plane)
+
+    warps, tones = 0.3 * rand(2, 6) - 0.15, 0.2 * rand(2, 3, 6) - 0.1
+    corner = hidden[..., :9, :19], keep[:, :9, :19], warps, tones
+    yield Problem("resampling: masked", RESAMPLE, corner, {"centre": (9.5, 4.5), "levels": (0.0, 1.0)})
+    corner = packed[:, :1, :9, :13], None, warps, None
+    yield Problem("resampling: grey bytes", RESAMPLE, corner, {"centre": (6.25, 4.5), "levels": (5.0, 250.0)})
+
+    cells = cell_moments(edited, source, keep, side=2, levels=plain)
+    yield Problem("local contrast", LOCAL_CONTRAST, (cells,), {})
+    tensors = local_contrast(cells), 0.04 * rand(2, 3, 6) - 0.02
+    yield Problem("warps", REFINE_WARPS, tensors, {"centre": (WIDTH / 4, HEIGHT / 4), "steps": 2})
+    yield Problem("tone curves", FIT_TONES, (cells,), {})
+
+    yield Problem("tile errors", TILE_ERRORS, (cells,), {}, view=_by_plane)
+    for roles, kept in [("labels", keep), ("weights", None)]:
+        members, boxes, _, _ = some_roles(roles, 2, HEIGHT, WIDTH, rand)
+        given = tile_errors(cells), members, boxes, kept, 400 * rand(2, 6) * (rand(2, 6) < 0.9)
+        yield Problem(f"role measures: {roles}", ROLE_MEASURES, given, {"side": 4}, view=_by_measure)
+    yield Problem("connected areas", LABEL_AREAS, (rand(2, 21, WIDTH) < 0.6,), {})

@@ -1,5 +1,6 @@
 """Witness families: the explanations that an edit may have."""
 
+from cwtorch.atlas.alignment import aligned
 from cwtorch.atlas.base import Atlas, Witnesses, as_float
 from cwtorch.atlas.domains import Domain, box, polytope, simplex
 from cwtorch.atlas.learned import PCARidge
@@ -18,6 +19,7 @@ __all__ = [
     "Witnesses",
     "affine",
     "affine_minimax",
+    "aligned",
     "as_float",
     "box",
     "convex_minimax",

@@ -2,6 +2,7 @@
 
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.costs import regional_costs
+from cwtorch.audit.evaluate.fitted import FittedVerdict
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.audit.explain.nerve import Nerve
 from cwtorch.audit.losses import FeatureDistance, Loss
@@ -15,6 +16,7 @@ __all__ = [
     "ConvexVerdict",
     "Explanation",
     "FeatureDistance",
+    "FittedVerdict",
     "Loss",
     "Nerve",
     "Reason",

@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from cwtorch import storage
 from cwtorch.atlas.base import Atlas, Callables, Range
-from cwtorch.audit import calibration, saving
+from cwtorch.audit import calibration, saving, scales
 from cwtorch.audit.actions import requested_action
-from cwtorch.audit.evaluate import Evaluator, PairBatch, Request, check_settings, evaluator_for
-from cwtorch.audit.evaluate.batch import as_plane, call_signature
+from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request, check_settings, evaluator_for
+from cwtorch.audit.evaluate.batch import as_plane, call_signature, should_find
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import Loss, LossLike, as_loss
 from cwtorch.audit.pairs import Pairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
 from cwtorch.audit.roles import Roles, checked_roles
-from cwtorch.audit.settings import MIN_AUDITED, Settings
+from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
@@ -42,6 +42,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "min_support": lambda value: number("min_support", value, 0, 1),
     "min_audited": lambda value: number("min_audited", value, 0, 1),
     "free_margin": lambda value: whole_number("free_margin", value, 0),
+    "max_free": lambda value: number("max_free", value, 0, 1),
     "action_thresholds": lambda value: None if value is None else dict(value),
 }
 
@@ -57,6 +58,7 @@ class Auditor(torch.nn.Module):
         free_margin: pixels by which a `free` mask is grown on every side.
         min_audited: a witness explains nothing unless it is judged on this share of the roles' pixels, and on 32 of
             them. With 0, one pixel will do.
+        max_free: with `free="find"`, the largest share of the picture that the intended edit may take.
 
     Attributes:
         action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of
@@ -85,12 +87,13 @@ class Auditor(torch.nn.Module):
         free_margin: int = 0,
         *,
         min_audited: float = MIN_AUDITED,
+        max_free: float = MAX_FREE,
     ) -> None:
         super().__init__()
         self.atlas, self.roles, self.exceptions, self.threshold = atlas, roles, exceptions, threshold
         self.loss: Loss = as_loss(loss)
         self.value_range, self.min_support, self.min_audited = value_range, min_support, min_audited
-        self.free_margin = free_margin
+        self.free_margin, self.max_free = free_margin, max_free
         check_settings(self.settings, self.roles)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -121,7 +124,7 @@ class Auditor(torch.nn.Module):
         diagnostics: bool = True,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
         sync: bool = True,
     ) -> Verdict:
@@ -131,7 +134,8 @@ class Auditor(torch.nn.Module):
             diagnostics: whether to compute `local`, `repair` and `blocked`, which need more of the atlas read.
             action: the requested action, as a name or an index into `atlas.actions`; one for all, or one per pair.
             free: (B,H,W) or (B,1,H,W); marked pixels may change, and the verdict says nothing about them. Flags and
-                integers mark with any value but 0, and floats with any above 0.02.
+                integers mark with any value but 0, and floats with any above 0.02. With "find", the largest changed
+                area is taken for the mask, and returned as `verdict.free`.
             roles: roles for this batch, in place of the auditor's.
             sync: whether values may be read on the host. If not, a pair that does not suit the value range or has an
                 unknown action index is invalid, not an error. It is off under `torch.compile` and CUDA graph capture.
@@ -156,18 +160,22 @@ class Auditor(torch.nn.Module):
         edited: Tensor,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
     ) -> tuple[Evaluator, PairBatch]:
         """The evaluator for a call, and the call's checked arguments. A signature is checked only when it is new."""
-        key, used = call_signature(source, edited, free, roles), self.roles if roles is None else roles
+        find = should_find(free)
+        mask = cast(Tensor | None, None if find else free)
+        key, used = call_signature(source, edited, mask, roles), self.roles if roles is None else roles
+        if key is not None and find:
+            key = key, free
         if key is not None and self.action_thresholds is not None:  # the dict can be changed in place
             key = key, *self.action_thresholds.items()
         evaluator = self._evaluators.get(
-            key, lambda: evaluator_for(self.settings, source, edited, free=free, roles=used)
+            key, lambda: evaluator_for(self.settings, source, edited, free=mask, roles=used, find=find)
         )
         action = None if action is None else requested_action(action, evaluator.atlas, edited)
-        return evaluator, PairBatch(source, edited, used, as_plane(free), action)
+        return evaluator, PairBatch(source, edited, used, as_plane(mask), action)
 
     @torch.no_grad()
     def explain(
@@ -176,7 +184,7 @@ class Auditor(torch.nn.Module):
         edited: Tensor,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
     ) -> Explanation:
         """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
@@ -186,7 +194,7 @@ class Auditor(torch.nn.Module):
         return evaluator.explain(batch, threshold)
 
     @torch.no_grad()
-    def slack(self, source: Tensor, *, free: Tensor | None = None, roles: Roles | None = None) -> Tensor:
+    def slack(self, source: Tensor, *, free: Free = None, roles: Roles | None = None) -> Tensor:
         """(B,): how far the grade over a net's whole interval can lie below the net's own. 0 for other atlases."""
         source = as_batch("source", source, self.atlas.source_dims)
         pairs = one_batch(
@@ -195,9 +203,7 @@ class Auditor(torch.nn.Module):
         evaluator, batch = self.prepare(pairs.source, pairs.edited, **pairs.options)
         return evaluator.slack(batch)
 
-    def costs(
-        self, source: Tensor, edited: Tensor, *, free: Tensor | None = None, roles: Roles | None = None
-    ) -> Tensor:
+    def costs(self, source: Tensor, edited: Tensor, *, free: Free = None, roles: Roles | None = None) -> Tensor:
         """The whole table of costs (B,Q,M), differentiable and in the threshold's units.
 
         For a convex atlas they are taken at each witness's best parameters, which the gradient holds fixed.
@@ -224,12 +230,13 @@ class Auditor(torch.nn.Module):
         unit: Any = None,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
     ) -> "Auditor":
         """Set the threshold so that a new coherent pair is accepted with probability at least `coverage`.
 
-        The pairs must be known to be coherent. An editor's own output would pass by construction.
+        The pairs must be known to be coherent. An editor's own output would pass by construction. The adaptive
+        loss first fits its scales on some of them, and the others set the threshold.
 
         Args:
             source: sources, or an iterable of mappings with `source`, `coherent` (or `edited`), and optionally
@@ -245,18 +252,27 @@ class Auditor(torch.nn.Module):
         grades: list[float] = []
         units: list[Hashable] = []
         owners: list[int] = []
+        samples: list[scales.Sample] = []
         raw = copy.copy(self)
-        raw.threshold = None
+        raw.threshold, raw.loss = None, self.loss.with_calibration([])
         for each in calibration.batches(source, given, dims=self.atlas.source_dims):
+            if should_find(each["free"]) and scales.are_fitted(raw.loss):
+                raise InputError(
+                    "free was 'find', but the area that is found depends on the scales that are being calibrated. "
+                    "Calibrate on pairs with no intended edit, or pass their masks."
+                )
             evaluator, batch = raw.prepare(
                 each["source"], each["coherent"], action=each["action"], free=each["free"], roles=each["roles"]
             )
-            verdict = evaluator.audit(batch, Request(), sync=True)
+            verdict = evaluator.audit(batch, Request(diagnostics=scales.are_fitted(raw.loss)), sync=True)
             grades += calibration.finite_grades(verdict, len(grades))
+            samples += scales.samples_of(verdict, batch.edited.shape[1:])
             units += [] if each["unit"] is None else calibration.checked_units(each["unit"], len(verdict))
             owners += [] if batch.action is None else torch.as_tensor(batch.action).expand(len(verdict)).tolist()
         actions = evaluator.atlas.actions if owners else ()
-        self.threshold, self.action_thresholds = calibration.thresholds(grades, units, owners, actions, share)
+        self.loss, self.threshold, self.action_thresholds = scales.calibrated(
+            self.settings, grades, samples, units=units, owners=owners, actions=actions, coverage=share
+        )
         return self
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -292,9 +308,10 @@ class Auditor(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """A parent module's checkpoint keeps a calibration."""
-        destination.update(saving.checkpoint_entries(prefix, self.threshold, self.action_thresholds))
+        destination.update(saving.checkpoint_entries(prefix, self.threshold, self.action_thresholds, self.loss))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
         """A checkpoint with no calibration leaves this one as it is."""
         if (found := saving.checkpoint_calibration(state_dict, prefix, self.atlas)) is not None:
+            self.loss = saving.checkpoint_loss(state_dict, prefix, self.loss)
             self.threshold, self.action_thresholds = found

@@ -71,6 +71,12 @@ def finite_grades(verdict: Verdict, seen: int) -> list[float]:
     return grades.tolist()
 
 
+def check_complete(pairs: int, units: Sequence[Hashable], owners: Sequence[int]) -> None:
+    for name, values in (("unit", units), ("action", owners)):
+        if len(values) not in (0, pairs):
+            raise InputError(f"{name} was given for {len(values)} of {pairs} pairs. Pass it in every batch.")
+
+
 def thresholds(
     grades: list[float], units: list[Hashable], owners: list[int], actions: Sequence[str], coverage: Fraction
 ) -> tuple[float, dict[str, float] | None]:
@@ -79,9 +85,7 @@ def thresholds(
     With both `units` and `owners`, two statements hold with probability `coverage` each: a new unit passes in all of
     its actions together, and a new unit that has a given action passes in that one.
     """
-    for name, values in (("unit", units), ("action", owners)):
-        if len(values) not in (0, len(grades)):
-            raise InputError(f"{name} was given for {len(values)} of {len(grades)} pairs. Pass it in every batch.")
+    check_complete(len(grades), units, owners)
     if not owners:
         return conformal_threshold(grades, units or None, coverage), None
     groups: list[list[int]] = [[] for _ in actions]

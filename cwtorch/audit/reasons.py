@@ -21,6 +21,11 @@ class Reason(IntEnum):
     SATURATED = 6
     UNPROVED = 7
     NEGATIVE_COST = 8
+    FLAT_SOURCE = 9
+    FIT_FAILED = 10
+    BEYOND_LIMITS = 11
+    AREA_TOO_LARGE = 12
+    CHANGED_EVERYWHERE = 13
 
     @property
     def text(self) -> str:
@@ -42,4 +47,9 @@ _ADVICE = {
     Reason.SATURATED: "So much of the picture is clipped to white that too little is left to audit.",
     Reason.UNPROVED: "The solver did not prove its answer.",
     Reason.NEGATIVE_COST: "The loss gave a negative error: make it return 0 or more.",
+    Reason.FLAT_SOURCE: "The audited part of the source is flat: it has no texture to align or to judge errors by.",
+    Reason.FIT_FAILED: "No warp was found under which the edit resembles its source: check that they belong together.",
+    Reason.BEYOND_LIMITS: "The whole picture has moved, or changed its tone, by more than the aligned atlas allows.",
+    Reason.AREA_TOO_LARGE: "The changed area is a larger share of the picture than an intended edit may be.",
+    Reason.CHANGED_EVERYWHERE: "The edit changes most or all of the picture, so no one area can be the intended edit.",
 }

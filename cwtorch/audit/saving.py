@@ -8,15 +8,17 @@ from torch import Tensor
 
 from cwtorch import storage
 from cwtorch.atlas.base import Atlas, Callables
-from cwtorch.audit.losses import LossLike, restore_loss
+from cwtorch.audit.losses import Loss, LossLike, restore_loss
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.settings import MIN_AUDITED, Settings
+from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
 from cwtorch.errors import InputError
 from cwtorch.io.outputs import PathLike
 
 FORMAT = 2
-_MIGRATIONS: dict[int, storage.Migration] = {1: lambda config: {**config, "min_audited": MIN_AUDITED}}
-_NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin")
+_MIGRATIONS: dict[int, storage.Migration] = {
+    1: lambda config: {**config, "min_audited": MIN_AUDITED, "max_free": MAX_FREE}
+}
+_NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin", "max_free")
 _PARTS = ("atlas", "roles", "loss")
 
 ByAction = dict[str, float] | None
@@ -49,11 +51,17 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def checkpoint_entries(prefix: str, threshold: float | None, by_action: ByAction) -> dict[str, Tensor]:
-    """One scalar for the threshold, and one under the name of each action."""
-    values = {} if threshold is None else {"threshold": threshold}
+def checkpoint_entries(prefix: str, threshold: float | None, by_action: ByAction, loss: Loss) -> dict[str, Tensor]:
+    """One scalar for the threshold, and one under the name of each action; and the loss's calibration."""
+    values: dict[str, Any] = {} if threshold is None else {"threshold": threshold}
     values |= {f"action_thresholds.{action}": value for action, value in (by_action or {}).items()}
+    values |= {"loss": loss.calibration()} if loss.calibration() else {}
     return {prefix + name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+
+
+def checkpoint_loss(state: Mapping[str, Tensor], prefix: str, loss: Loss) -> Loss:
+    """`loss` as it was when the checkpoint's thresholds were set."""
+    return loss.with_calibration(state[prefix + "loss"].tolist() if prefix + "loss" in state else [])
 
 
 def checkpoint_calibration(state: Mapping[str, Tensor], prefix: str, atlas: Atlas) -> tuple[float, ByAction] | None:

@@ -8,6 +8,7 @@ from cwtorch.audit.roles import Roles
 
 MIN_AUDITED = 0.01
 """The default floor on the audited share: below what outpainting or a replaced background leaves."""
+MAX_FREE = 0.5
 
 
 class Settings(NamedTuple):
@@ -21,4 +22,5 @@ class Settings(NamedTuple):
     min_audited: float = 0.0
     exceptions: int = 0
     free_margin: int = 0
+    max_free: float = MAX_FREE
     action_thresholds: dict[str, float] | None = None

@@ -130,9 +130,15 @@ class Verdict:
     @classmethod
     def cat(cls, verdicts: Sequence["Verdict"]) -> "Verdict":
         """Join the verdicts that one auditor gave on several batches."""
-        columns = [[getattr(verdict, field.name) for verdict in verdicts] for field in fields(cls)]
-        joined: list[Any] = [torch.cat(column) if isinstance(column[0], Tensor) else column[0] for column in columns]
-        return cls(*joined)
+        columns = [[getattr(verdict, field.name) for verdict in verdicts] for field in fields(verdicts[0])]
+        return type(verdicts[0])(*map(_joined, columns))
+
+
+def _joined(column: Sequence[Any]) -> Any:
+    """One field of several verdicts: tensors, named tuples of them, or a value that all share."""
+    if isinstance(column[0], tuple):
+        return type(column[0])(*map(_joined, zip(*column, strict=True)))
+    return torch.cat(list(column)) if isinstance(column[0], Tensor) else column[0]
 
 
 @dataclass(frozen=True, eq=False)

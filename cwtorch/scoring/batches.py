@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch.audit import Auditor, Reason, Roles, grid, regional_costs
+from cwtorch.audit import Auditor, Reason, Roles, grid, regional_costs, scales
 from cwtorch.io.jpeg import Shape
 from cwtorch.scoring.feed import Pair, failed
 from cwtorch.scoring.pairs import JpegPair
@@ -172,7 +172,8 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
 
 def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> dict[str, list[Any]]:
     source, edited, options = batch.call(auditor)
-    verdict = auditor(source, edited, diagnostics, sync=sync, **options)
+    sampling = not diagnostics and scales.are_fitted(auditor.loss)  # only a calibration does without diagnostics
+    verdict = auditor(source, edited, diagnostics or sampling, sync=sync, **options)
     names = ["accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid"]
     names += ["reason", *_CONVEX, *(["patchwork", "certificate", "blocked"] if diagnostics else [])]
     fields = {name: values for name in names if (values := getattr(verdict, name, None)) is not None}
@@ -185,6 +186,8 @@ def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> d
         for name, values in fields.items()
     }
     columns["reason"] = [Reason(code).text if code else None for code in columns["reason"]]
+    if sampling:
+        columns["sample"] = scales.samples_of(verdict, edited.shape[1:])
     if diagnostics:
         witnesses = auditor.atlas.suited_to(source).names
         columns["witness_name"] = [witnesses[index] for index in columns["witness"]]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cwtorch.audit import Auditor, calibration
+from cwtorch.audit import Auditor, calibration, scales
 from cwtorch.errors import InputError
 from cwtorch.scoring import stream
 from cwtorch.scoring.feed import Feed
@@ -58,7 +58,7 @@ def set_threshold(
     share, feed = calibration.checked_coverage(coverage), Feed(pairs, auditor, version="")
     chosen = stream.chosen_device(device)
     feed.auditor = raw = copy.copy(auditor)
-    raw.threshold, raw.action_thresholds = 0.0, None
+    raw.threshold, raw.loss = 0.0, auditor.loss.with_calibration([])
     if feed.files is not None:
         if feed.files.skipped:
             say(skipped_note(feed.files.skipped))
@@ -67,6 +67,8 @@ def set_threshold(
     grades: list[float] = []
     units: list[Any] = []
     requests: list[str] = []
+    samples: list[scales.Sample] = []
+    ids: list[str] = []
     left_out: list[str] = []
     with interruptible() as check_interrupt, stream.progress_bar(progress, "Calibrating", len(feed)) as bar:
         for rows in stream.rows(feed, np.arange(len(feed)), chosen, workers, diagnostics=False):
@@ -76,6 +78,8 @@ def set_threshold(
                     left_out.append(row["id"])
                     continue
                 grades.append(_usable_grade(row))
+                samples += [row["sample"]] if "sample" in row else []
+                ids += [row["id"]] if "sample" in row else []
                 units += [row["unit"]] if "unit" in row else []
                 requests += [row["action"]] if "requested" in row else []
             bar.advance(len(rows))
@@ -85,8 +89,10 @@ def set_threshold(
         say(f"Left out {len(left_out):,} of {len(feed):,} pairs, with nothing to audit: {first_few(sorted(left_out))}")
     if requests and not feed.actions:
         raise InputError("calibration by action needs named witnesses. Use cw.atlas.stored(names).")
-    found = calibration.thresholds(grades, units, [feed.indices[action] for action in requests], feed.actions, share)
-    auditor.threshold, auditor.action_thresholds = found
+    owners = [feed.indices[action] for action in requests]
+    auditor.loss, auditor.threshold, auditor.action_thresholds = scales.calibrated(
+        auditor.settings, grades, samples, units=units, owners=owners, actions=feed.actions, coverage=share, ids=ids
+    )
     return len(grades)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.audit import Auditor, Roles
-from cwtorch.audit.evaluate import Evaluator, PairBatch, Request
+from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request
 from cwtorch.audit.pairs import Images, Pairs, are_batches, joined
 from cwtorch.checks import number
 from cwtorch.errors import InputError
@@ -53,7 +53,7 @@ class WitnessLoss(torch.nn.Module):
         edited: Images,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:

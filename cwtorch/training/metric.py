@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from cwtorch.audit import Auditor, Roles, Verdict
-from cwtorch.audit.evaluate import Request
+from cwtorch.audit.evaluate import Free, Request
 from cwtorch.audit.pairs import are_batches
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
@@ -106,7 +106,7 @@ class AuditMetric(Metric):
         edited: Tensor | None = None,
         *,
         action: Any = None,
-        free: Tensor | None = None,
+        free: Free = None,
         roles: Roles | None = None,
         keep: Tensor | None = None,
     ) -> None:

@@ -2,18 +2,22 @@
 
 from typing import Any
 
+from cwtorch.atlas.alignment import Aligned
 from cwtorch.audit.evaluate import pruned
 from cwtorch.audit.evaluate.base import Evaluator
-from cwtorch.audit.evaluate.batch import PairBatch, Request, as_plane, check_arguments
+from cwtorch.audit.evaluate.batch import Free, PairBatch, Request, as_plane, check_arguments
 from cwtorch.audit.evaluate.convex import ConvexEvaluator
+from cwtorch.audit.evaluate.finding import FindingEvaluator
+from cwtorch.audit.evaluate.fitted import FittedEvaluator
 from cwtorch.audit.evaluate.fused import FusedEvaluator
 from cwtorch.audit.evaluate.rendered import RenderedEvaluator
+from cwtorch.audit.losses.adaptive import Adaptive
 from cwtorch.audit.roles import Roles
 from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import checked_exceptions
 from cwtorch.errors import InputError
 
-__all__ = ["Evaluator", "PairBatch", "Request", "check_settings", "evaluator_for"]
+__all__ = ["Evaluator", "Free", "PairBatch", "Request", "check_settings", "evaluator_for"]
 
 
 def check_settings(settings: Settings, roles: Roles) -> None:
@@ -27,7 +31,9 @@ def check_settings(settings: Settings, roles: Roles) -> None:
         )
 
 
-def evaluator_for(settings: Settings, source: Any, edited: Any, *, free: Any, roles: Any) -> Evaluator:
+def evaluator_for(
+    settings: Settings, source: Any, edited: Any, *, free: Any, roles: Any, find: bool = False
+) -> Evaluator:
     """Check the arguments of a call, and build the evaluator for all calls with their signature."""
     check_arguments(source, edited, free, roles, dims=settings.atlas.source_dims, value_range=settings.value_range)
     check_settings(settings, roles)
@@ -35,8 +41,17 @@ def evaluator_for(settings: Settings, source: Any, edited: Any, *, free: Any, ro
         settings._replace(atlas=settings.atlas.suited_to(source)),
         PairBatch(source, edited, roles, as_plane(free)),
     )
+    if settings.atlas.convex and find:
+        raise InputError(
+            "free was 'find', which a convex atlas cannot do. Pass a mask, or use cw.atlas.aligned(), which also fits "
+            "the tone."
+        )
     if settings.atlas.convex:
         return ConvexEvaluator(settings, batch)
+    if find:
+        return FindingEvaluator(settings, batch)
+    if isinstance(settings.atlas, Aligned) or isinstance(settings.loss, Adaptive):
+        return FittedEvaluator(settings, batch)
     if not settings.atlas.fused or settings.loss.kernel is None:
         return RenderedEvaluator(settings, batch)
     if pruned.should_prune(settings, batch):

@@ -117,10 +117,13 @@ class Evaluator(ABC):
         verdict = self._decide(evidence, batch, Request(threshold, diagnostics=True))
         self._refuse_mistakes(batch, reason_codes(verdict))
         scope = self.scope(batch)
-        usable = self.usable(scope)[0]
-        costs = torch.where(usable[:, None] | ~usable.any(), evidence.costs[0], torch.inf).cpu()
-        why = explain_table(costs, verdict, exceptions, **self._details(batch))
+        why = explain_table(self._explained_costs(evidence, scope), verdict, exceptions, **self._details(batch))
         return replace(why, scene=self._scene(batch, why.witness, batch.source[0], scope))
+
+    def _explained_costs(self, evidence: Evidence, scope: Scope) -> Tensor:
+        """The one pair's costs (Q,M) on the CPU, infinite for a witness that is judged on too little."""
+        usable = self.usable(scope)[0]
+        return torch.where(usable[:, None] | ~usable.any(), evidence.costs[0], torch.inf).cpu()
 
     def slack(self, batch: PairBatch) -> Tensor:
         """(B,): each pixel loss is a norm, so a cost moves by at most the cost of the pixels' own drift."""

@@ -1,7 +1,7 @@
 """The checked arguments of one audit."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import eager, is_plain, signature
 from cwtorch_kernels.select.op import Tally
+
+Free = Tensor | Literal["find"] | None
 
 
 class PairBatch(NamedTuple):
@@ -53,6 +55,11 @@ class Request(NamedTuple):
     """A metric's running sums, to which the pairs are added."""
 
 
+def should_find(free: Any) -> bool:
+    """Whether `free` asks for the area to be found. Any other text is refused later, like any bad mask."""
+    return isinstance(free, str) and free == "find"
+
+
 def call_signature(source: Any, edited: Any, free: Any, roles: Any) -> Hashable:
     """What decides whether arguments are sound, and how they are evaluated. None where that cannot be kept."""
     if not (eager() and is_plain(source) and is_plain(edited) and (free is None or is_plain(free))):
@@ -72,7 +79,7 @@ def check_arguments(source: Any, edited: Any, free: Any, roles: Any, *, dims: in
         return
     shapes = (pairs, height, width), (pairs, 1, height, width)
     if not isinstance(free, Tensor) or free.shape not in shapes or free.is_complex() or free.layout != torch.strided:
-        raise InputError(f"free was {described(free)}. Pass a mask of shape {shapes[0]} or {shapes[1]}.")
+        raise InputError(f"free was {described(free)}. Pass a mask of shape {shapes[0]} or {shapes[1]}, or 'find'.")
     images.check_device("free", free, edited)
 
 

@@ -32,7 +32,13 @@ class RenderedEvaluator(Evaluator):
         scope, value_range = self.scope(batch), self.settings.value_range
         groups = self._scoped(self.atlas.witnesses(batch.source, value_range, self.dtype), scope, batch)
         costs = self.settings.loss.costs(batch.edited, groups, value_range)
-        reasons = self._range_reasons(batch, scope) if check_range else None
+        return self._checked(costs, scope, batch, check_range, keep=scope.keep)
+
+    def _checked(
+        self, costs: Tensor, scope: Scope, batch: PairBatch, check_range: bool, *, keep: Tensor | None
+    ) -> Evidence:
+        """The evidence of a loss's costs. The range is checked on the pixels in `keep`."""
+        reasons = self._range_reasons(batch, scope._replace(keep=keep)) if check_range else None
         if self.settings.loss.runs_user_code:
             negative = (costs.detach() < 0).any((1, 2)).byte() * int(Reason.NEGATIVE_COST)
             reasons = negative if reasons is None else torch.where(reasons > 0, reasons, negative)

@@ -34,6 +34,8 @@ class Scene(NamedTuple):
     roles: Roles
     keep: Tensor | None
     """(H,W): the audited pixels. None for all."""
+    excess: Tensor | None = None
+    """(H,W), for the adaptive loss: the error around each pixel, but for that of position, in the threshold's units."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,6 +54,7 @@ class Explanation:
         costs: (Q,M), on the CPU; for a convex atlas, at each witness's best parameters.
         candidates: the witnesses of the requested `action`; without one, all.
         parameters, repair_parameters: for a convex atlas, those of `witness` and of `repair_witness`, by name.
+        verdict: for an audit that fits something to the pair, its `FittedVerdict`.
     """
 
     accepted: bool
@@ -75,6 +78,7 @@ class Explanation:
     parameters: dict[str, float] | None = None
     repair_parameters: dict[str, float] | None = None
     scene: Scene | None = None
+    verdict: Verdict | None = None
     _role_names: Sequence[str] | None = None
     _witness_names: Sequence[str] | None = None
     _blockers: dict[int, list[int]] = field(default_factory=dict)

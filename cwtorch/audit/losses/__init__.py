@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cwtorch.audit.losses.adaptive import Adaptive
 from cwtorch.audit.losses.base import Loss, WitnessGroup
 from cwtorch.audit.losses.dssim import Dissimilarity
 from cwtorch.audit.losses.features import FeatureDistance
@@ -16,7 +17,9 @@ from cwtorch.errors import InputError
 __all__ = ["FeatureDistance", "Loss", "LossLike", "WitnessGroup", "as_loss", "restore_loss"]
 
 LossLike = str | Loss | ErrorFunction
-ALIASES: dict[str, Loss] = {loss.name: loss for loss in (*map(PixelLoss, ("rmse", "mae", "max")), Dissimilarity())}
+ALIASES: dict[str, Loss] = {
+    loss.name: loss for loss in (*map(PixelLoss, ("rmse", "mae", "max")), Dissimilarity(), Adaptive())
+}
 
 
 def as_loss(loss: Any) -> Loss:
@@ -41,6 +44,8 @@ def restore_loss(
     """The inverse of `Loss.state`. A `backbone`, or a loss of the user's own, must be `given` again."""
     if isinstance(config, str):
         return as_loss(config)
+    if "scales" in config:
+        return Adaptive.restore(config)
     if "weights" in config:
         return FeatureDistance.restore(config, backbone)
     if given is None or as_loss(given).state()[0] != config:

@@ -1,6 +1,6 @@
 """What an auditor asks of a loss."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -84,6 +84,16 @@ class Loss:
             negative = audited.amin((2, 3))[:, :, None] < -ROUNDING
             tables.append(torch.where(negative, -1, role_means(errors, scope)))
         return torch.cat(tables, 1)
+
+    def calibration(self) -> list[float]:
+        """The numbers that a calibration has set in the loss itself, which a checkpoint keeps with the threshold."""
+        return []
+
+    def with_calibration(self, numbers: Sequence[float]) -> "Loss":
+        """The loss with those numbers; with none, as it was before any calibration."""
+        if numbers:
+            raise InputError(f"the checkpoint was calibrated with another loss than {self.name!r}. Use the same one.")
+        return self
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:
         """JSON and tensors that identify the loss in a saved auditor."""

@@ -1,0 +1,176 @@
+"""Audits in which something is fitted to each pair: its warp and tone, or the error that its texture allows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cwtorch.atlas.alignment import Aligned, Alignment, fitted_witness, parameters_of
+from cwtorch.audit.evaluate.batch import PairBatch, Request
+from cwtorch.audit.evaluate.rendered import RenderedEvaluator
+from cwtorch.audit.explain.explanation import Explanation, explain_table
+from cwtorch.audit.losses import WitnessGroup
+from cwtorch.audit.losses.adaptive import Adaptive, RoleErrors, enlarged, is_flat
+from cwtorch.audit.reasons import Reason
+from cwtorch.audit.settings import Settings
+from cwtorch.audit.verdict import Verdict
+from cwtorch_kernels.adaptive.reference import POSITION
+from cwtorch_kernels.inputs import Scope
+from cwtorch_kernels.resample.reference import KNOTS
+from cwtorch_kernels.scope.op import weigh_roles
+from cwtorch_kernels.select.op import Evidence
+from cwtorch_kernels.select.reference import tolerant
+
+
+@dataclass(frozen=True, eq=False)
+class FittedVerdict(Verdict):
+    """A `Verdict` of the aligned atlas, the adaptive loss or `free="find"`. Each adds a field, which is otherwise None.
+
+    With the first two together, `local` lets each role take its own best shift, so it leaves out errors of position.
+
+    Attributes:
+        parameters: (B,6+6C), the numbers of `warp` and then of `tone`. NaN for an invalid pair.
+        errors: the kinds and signed sizes of each role's errors. None without diagnostics.
+        free: (B,H,W) flags on the one area that was taken for the intended edit.
+    """
+
+    parameters: Tensor | None
+    errors: RoleErrors | None
+    free: Tensor | None
+
+    @property
+    def warp(self) -> Tensor | None:
+        """(B,2,3): the edit's pixel (x, y) shows the source's point warp · (x, y, 1)."""
+        return None if self.parameters is None else self.parameters[:, :6].unflatten(1, (2, 3))
+
+    @property
+    def tone(self) -> Tensor | None:
+        """(B,C,6): what the source's values 0, 1/16, 1/4, 1/2, 3/4 and 1 become, as shares of the range."""
+        return None if self.parameters is None else self.parameters[:, 6:].unflatten(1, (-1, len(KNOTS)))
+
+
+class Findings(NamedTuple):
+    """Evidence, and what was fitted on the way to it."""
+
+    evidence: Evidence
+    scope: Scope
+    fit: Alignment | None
+    measures: Tensor | None
+    """(B,Q,M,9+C), from the adaptive loss."""
+    free: Tensor | None = None
+
+
+class FittedEvaluator(RenderedEvaluator):
+    """For the aligned atlas with any loss, and for the adaptive loss with any finite atlas."""
+
+    def __init__(self, settings: Settings, batch: PairBatch) -> None:
+        self.adaptive = settings.loss if isinstance(settings.loss, Adaptive) else None
+        if self.adaptive is not None:
+            _, channels, height, width = batch.edited.shape
+            self.adaptive.check(channels, height, width, batch.roles)
+        super().__init__(settings, batch)
+        self.pixel_loss = None
+
+    def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
+        return self.findings(batch, check_range).evidence
+
+    def verdict(self, batch: PairBatch, request: Request) -> FittedVerdict:
+        return self._verdict(self.findings(batch, request.check_range), batch, request)
+
+    def findings(self, batch: PairBatch, check_range: bool) -> Findings:
+        """Without `check_range`, a pair whose fit is of no use is graded like any other, as a training loss needs."""
+        found, flags = self._compared(batch, check_range)
+        return self._invalidated(found, batch, flags) if check_range else found
+
+    def _compared(self, batch: PairBatch, check_range: bool) -> tuple[Findings, list[tuple[Reason, Tensor]]]:
+        """The findings, and flags (B,) on the pairs that each reason applies to. The first reason counts."""
+        unwarped = self.scope(batch)
+        fit = self._fit(batch, unwarped.keep)
+        scope, groups = self._witnesses(batch, unwarped, fit)
+        measures, flags = None, []
+        if self.adaptive is None:
+            costs = self.settings.loss.costs(batch.edited, groups, self.settings.value_range)
+        else:
+            measures = self.adaptive.measures(batch.edited, groups, self.settings.value_range).to(self.dtype)
+            costs = self.adaptive.excess(measures).amax(3)
+            flags.append((Reason.FLAT_SOURCE, is_flat(measures)))
+        if fit is not None:
+            flags += [(Reason.FLAT_SOURCE, fit.flat), (Reason.FIT_FAILED, fit.failed)]
+            flags.append((Reason.BEYOND_LIMITS, fit.beyond_limits))
+        evidence = self._checked(costs, scope, batch, check_range, keep=unwarped.keep)
+        return Findings(evidence, scope, fit, measures), flags
+
+    def _invalidated(self, found: Findings, batch: PairBatch, flags: list[tuple[Reason, Tensor]]) -> Findings:
+        """The selection's own reasons come first: a pair with NaN, or with nothing to audit, has no fit either."""
+        with torch.no_grad():
+            reasons = self._decide(found.evidence, batch, Request()).reason
+        for reason, applies in flags:
+            reasons = torch.where((reasons == 0) & applies, int(reason), reasons)
+        return found._replace(evidence=found.evidence._replace(reasons=reasons, source=None))
+
+    def _fit(self, batch: PairBatch, keep: Tensor | None) -> Alignment | None:
+        if not isinstance(self.atlas, Aligned):
+            return None
+        return self.atlas.fit(batch.source, batch.edited, keep=keep, value_range=self.settings.value_range)
+
+    def _witnesses(self, batch: PairBatch, scope: Scope, fit: Alignment | None) -> tuple[Scope, Iterator[WitnessGroup]]:
+        """The scope that the witnesses know, and their images."""
+        value_range = self.settings.value_range
+        if fit is None:
+            return scope, self._scoped(self.atlas.witnesses(batch.source, value_range, self.dtype), scope, batch)
+        image, known = fitted_witness(batch.source, fit, keep=scope.keep, value_range=value_range)
+        full, least = self.unmasked(batch).full, self.settings.min_support
+        weights = weigh_roles(scope.layout, full=full, keep=known, min_support=least)
+        scope = scope._replace(keep=known, support=weights.support, pixels=weights.pixels)
+        return scope, iter([WitnessGroup(image[:, None], scope)])
+
+    def _each_cells(self, batch: PairBatch, scope: Scope, fit: Alignment | None, loss: Adaptive) -> Iterator[Tensor]:
+        """The cell moments of the edit and each witness in turn."""
+        for images, own in self._witnesses(batch, scope, fit)[1]:
+            for witness in images.unbind(1):
+                yield loss.cells(batch.edited, witness, keep=own.keep, value_range=self.settings.value_range)
+
+    def _verdict(self, found: Findings, batch: PairBatch, request: Request) -> FittedVerdict:
+        plain = self._decide(found.evidence, batch, request._replace(tally=None))
+        known = {field.name: getattr(plain, field.name) for field in fields(plain)}
+        parameters = errors = None
+        if found.fit is not None:
+            parameters = torch.where(plain.valid[:, None], parameters_of(found.fit, *self.size), torch.nan)
+        if self.adaptive is not None and found.measures is not None and request.diagnostics:
+            witness = plain.deciding_witness[:, None, None]
+            measures = found.measures.detach().take_along_dim(witness[..., None], 1)[:, 0]
+            excess = self.adaptive.excess(measures)
+            excess = excess if self.scales is None else excess / self.scales[witness]
+            errors = self.adaptive.role_errors(measures, excess, *self.size)
+            if found.fit is not None:
+                local = tolerant(excess[..., :POSITION].amax(2), self.settings.exceptions)
+                known["local"] = torch.where(plain.valid, local, torch.inf)
+        verdict = FittedVerdict(**known, parameters=parameters, errors=errors, free=found.free)
+        if request.tally is not None:
+            verdict.add_to(request.tally)
+        return verdict
+
+    def explain(self, batch: PairBatch, threshold: float) -> Explanation:
+        found = self.findings(batch, True)
+        verdict = self._verdict(found, batch, Request(threshold, diagnostics=True))
+        self._refuse_mistakes(batch, verdict)
+        details = self._details(batch)
+        if found.fit is not None:  # nothing bounds the grade of the warps that were not tried
+            details["slack"] = math.inf
+        costs = self._explained_costs(found.evidence, found.scope)
+        why = explain_table(costs, verdict, self.settings.exceptions, **details)
+        scene = self._scene(batch, why.witness, batch.source[0], found.scope)
+        return replace(why, verdict=verdict, scene=scene._replace(excess=self._excess(batch, found, why.witness)))
+
+    def _excess(self, batch: PairBatch, found: Findings, witness: int) -> Tensor | None:
+        """The map that `Scene` describes."""
+        if self.adaptive is None:
+            return None
+        batch = batch if found.free is None else batch._replace(free=found.free)
+        every = self._each_cells(batch, self.scope(batch), found.fit, self.adaptive)
+        excess = self.adaptive.excess_map(next(cells for index, cells in enumerate(every) if index == witness))
+        excess = excess if self.scales is None else excess / self.scales[witness]
+        return enlarged(excess, self.adaptive.cell_side(*self.size), *self.size)[0].float().cpu()

@@ -21,6 +21,7 @@ LEAST_SIDE = 16
 FINEST, COARSEST = 128, 45
 """About how many cells lie along a side at the pyramid's first level, and at most how many at its last."""
 FIRST_STEPS, LATER_STEPS = 6, 3
+WINDOW = 5 * 5
 START_SPACING, MOST_RINGS = 0.11, 3
 """Starts lie this many half sides apart, under two cells of the last level, so that one is near every shift."""
 LEAST_CONTRAST = 1e-8
@@ -97,18 +98,20 @@ class Aligned(Atlas):
         reach = self.max_drift * math.sqrt(max(centre) / min(centre))
         rings = min(max(round(reach / START_SPACING), 1), MOST_RINGS) if self.max_drift else 0
         warps = self._memo.get((rings, cells.device), lambda: _starts(rings, cells.device)).expand(len(cells), -1, -1)
-        scores = []
+        scores: list[Tensor] = []
         for level in reversed(range(len(pyramid))):
             steps = 0 if not rings else LATER_STEPS if scores else FIRST_STEPS
             own_centre = centre[0] / 2**level, centre[1] / 2**level
-            warps, score = refine_warps(local_contrast(pyramid[level]), warps, centre=own_centre, steps=steps)
+            # A window that a border cuts shows other things in the two images, which would bias the last steps.
+            contrast = local_contrast(pyramid[level], least=WINDOW if scores and not level else 1)
+            warps, score = refine_warps(contrast, warps, centre=own_centre, steps=steps)
             if not scores:
                 best = score[..., :1].argmax(1, keepdim=True)
                 warps, score = warps.take_along_dim(best, 1), score.take_along_dim(best, 1)
             scores.append(score)
         # The last level is left out if there is another: among its few patches, some start agrees by chance.
         reached, perfect = torch.cat(scores[1:] or scores, 1).unbind(2)
-        flat = perfect[:, -1] < LEAST_CONTRAST * cells.shape[2] * cells.shape[3]
+        flat = perfect.amax(1) < LEAST_CONTRAST * cells.shape[2] * cells.shape[3]
         failed = ~(reached > LEAST_AGREEMENT * perfect).any(1)
         return torch.where(failed[:, None], 0, warps[:, 0]), flat, failed
 
@@ -152,7 +155,8 @@ def _starts(rings: int, device: torch.device) -> Tensor:
 def _drift(warps: Tensor, height: int, width: int) -> Tensor:
     """(B,): the furthest that a corner moves across or down, as a share of the longer side."""
     shift, by_column, by_row = warps.abs().unflatten(1, (2, 3)).unbind(2)
-    return (math.sqrt(height * width) * shift + width * by_column + height * by_row).amax(1) / (2 * max(height, width))
+    moves: Tensor = (math.sqrt(height * width) * shift + width * by_column + height * by_row) / 2
+    return moves.amax(1) / max(height, width)
 
 
 def fitted_witness(source: Tensor, fit: Alignment, *, keep: Tensor | None, value_range: Range) -> Resampled:

@@ -16,7 +16,7 @@ from cwtorch.audit.losses import WitnessGroup
 from cwtorch.audit.losses.adaptive import Adaptive, RoleErrors, enlarged, is_flat
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
-from cwtorch.audit.verdict import Verdict
+from cwtorch.audit.verdict import Verdict, reason_codes
 from cwtorch_kernels.adaptive.reference import POSITION
 from cwtorch_kernels.inputs import Scope
 from cwtorch_kernels.resample.reference import KNOTS
@@ -156,7 +156,7 @@ class FittedEvaluator(RenderedEvaluator):
     def explain(self, batch: PairBatch, threshold: float) -> Explanation:
         found = self.findings(batch, True)
         verdict = self._verdict(found, batch, Request(threshold, diagnostics=True))
-        self._refuse_mistakes(batch, verdict)
+        self._refuse_mistakes(batch, reason_codes(verdict))
         details = self._details(batch)
         if found.fit is not None:  # nothing bounds the grade of the warps that were not tried
             details["slack"] = math.inf

@@ -135,7 +135,7 @@ def tile_errors(cells: Tensor) -> Tensor:
 @inlined
 def _shift(sums: Any, divisor: float, damping: float) -> Any:
     xx, xy, yy = sums[op.GRAM] / divisor, sums[op.GRAM + 1] / divisor, sums[op.GRAM + 2] / divisor
-    return _best_shift(xx, xy, yy, sums[op.GRAM + 3] / divisor, sums[op.GRAM + 4] / divisor, damping)
+    return _best_shift((xx, xy, yy, sums[op.GRAM + 3] / divisor, sums[op.GRAM + 4] / divisor), damping)
 
 
 @specialised

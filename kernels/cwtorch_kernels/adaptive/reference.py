@@ -42,8 +42,9 @@ DAMPING, LIGHT_DAMPING = 0.05, 0.005
 """Added to a role's Gram matrix, so that one with little texture stays put: for its cost, and for its shift."""
 
 
-def best_shift(xx: Any, xy: Any, yy: Any, xr: Any, yr: Any, damping: float) -> tuple[Any, Any]:
-    """One Lucas–Kanade step: how far right and down the content has moved. The kernels compile this too."""
+def best_shift(gram: Any, damping: float) -> tuple[Any, Any]:
+    """One Lucas–Kanade step: how far right and down the content has moved. Numba compiles this too."""
+    xx, xy, yy, xr, yr = gram
     determinant = (xx + damping) * (yy + damping) - xy * xy
     return (xy * yr - (yy + damping) * xr) / determinant, (xy * xr - (xx + damping) * yr) / determinant
 
@@ -103,7 +104,8 @@ def _coverage(members: Tensor, keep: Tensor | None, roles: int, side: int, dtype
     y, x = (torch.arange(size, device=members.device) // side for size in (height, width))
     slots = (torch.where(keep, members + 1, 0).long() * (rows * columns) + (y[:, None] * columns + x)).flatten(1)
     counts = torch.zeros(len(slots), (roles + 1) * rows * columns, dtype=dtype, device=members.device)
-    return counts.scatter_add(1, slots, counts.new_ones(1).expand(slots.shape)).unflatten(1, (roles + 1, -1))[:, 1:]
+    counts = counts.scatter_add(1, slots, counts.new_ones(1).expand(slots.shape))
+    return counts.view(len(slots), roles + 1, rows * columns)[:, 1:]
 
 
 def role_measures(
@@ -121,7 +123,7 @@ def role_measures(
         sums = coverage @ tiles.flatten(2).mT
     weight = coverage.sum(2)
     means, own = (sums / torch.where(each > 0, each, 1)[..., None] for each in (support, weight))
-    right, down = best_shift(*means[..., GRAM:TILE_CHANGE].unbind(2), DAMPING)  # type: ignore[call-arg]
+    right, down = best_shift(means[..., GRAM:TILE_CHANGE].unbind(2), DAMPING)
     full = pool(tiles.new_ones(len(members), members.shape[-2] * members.shape[-1]), members, boxes.shape[1], False)
     share, change = weight / torch.where(full > 0, full, 1), means[..., TILE_CHANGE:]
     tint = (change - change.mean(2, keepdim=True)).square().mean(2)
@@ -129,7 +131,7 @@ def role_measures(
     measures = [
         *(fine, coarse, _root(means[..., COLOUR] + TINT_WEIGHT * share * tint), lost, invented),
         _root(share * (right * right + down * down)),
-        *best_shift(*own[..., GRAM:TILE_CHANGE].unbind(2), LIGHT_DAMPING),  # type: ignore[call-arg]
+        *best_shift(own[..., GRAM:TILE_CHANGE].unbind(2), LIGHT_DAMPING),
         own[..., TILE_TEXTURE],
     ]
     return torch.cat([torch.stack(measures, 2), own[..., TILE_CHANGE:]], 2)

@@ -8,7 +8,18 @@ from numba import float32, int32
 from torch import Tensor
 
 from cwtorch_kernels.align import reference
-from cwtorch_kernels.align.reference import FAINT, PATCH, PULL, QUIET, STIFFNESS, TINY, TONE_SCALES, Refined, Tones
+from cwtorch_kernels.align.reference import (
+    DAMPING,
+    FAINT,
+    PATCH,
+    PULL,
+    QUIET,
+    STIFFNESS,
+    TINY,
+    TONE_SCALES,
+    Refined,
+    Tones,
+)
 from cwtorch_kernels.buffers import View, buffer, fetch, load, neighbours, store
 from cwtorch_kernels.cells.cpu import FLOATS, flat, padded, summed_across, whole_vectors
 from cwtorch_kernels.cells.reference import KEPT, MEANS
@@ -38,7 +49,7 @@ def _solve(system: Any) -> None:
 @specialised
 def _contrast_kernel() -> Callable[..., None]:
     def contrast_rows(start: int, stop: int, scratch: View, sizes: View, c: View, o: View) -> None:
-        (channels, height, width, pitch), zero = sizes, splat(float32(0))
+        (channels, height, width, pitch, least), zero = sizes, splat(float32(0))
         cells, out, lines = buffer(c, FLOATS), buffer(o, FLOATS), buffer((scratch[0], 0), FLOATS)
         area = height * width
         for row in range(start, stop):
@@ -63,16 +74,16 @@ def _contrast_kernel() -> Callable[..., None]:
                 mean = sums / count
                 variance = summed_across(lines, 2 * pitch + x, 5) / count - mean * mean
                 contrast = (near_sums / near_count - mean) / sqrt(variance + FAINT**2)
-                contrast = where(fetch(cells, kept + y * width + x) > 0, contrast, math.nan)
+                contrast = where((fetch(cells, kept + y * width + x) > 0) & (count >= least), contrast, math.nan)
                 store(out, row * width + x, contrast, width - x)
 
     return contrast_rows
 
 
-def local_contrast(cells: Tensor) -> Tensor:
+def local_contrast(cells: Tensor, *, least: int) -> Tensor:
     out, cells = reference.allocate_contrast(cells), cells.contiguous()
     (pairs, planes, height, width), pitch = cells.shape, whole_vectors(cells.shape[3]) + LANES
-    sizes = (planes - MEANS) // 2, height, width, pitch
+    sizes = (planes - MEANS) // 2, height, width, pitch, least
     run_with_scratch(
         _contrast_kernel(), 2 * pairs * height, 16 * out.numel(), (3 * pitch,), sizes, flat(cells), flat(out)
     )
@@ -160,13 +171,13 @@ def _refine_kernel() -> Callable[..., None]:
                 if step == steps:
                     scores[2 * fit], scores[2 * fit + 1] = total(score), total(perfect)
                     break
-                pull = TINY
+                pull = 0.0
                 for i in range(6):
                     pull += PULL / 6 * system[_ROW * i + i]
                     for j in range(3 if i >= 3 else 0):
                         system[_ROW * i + j] = system[_ROW * j + i]
                 for i in range(6):
-                    system[_ROW * i + i] += pull
+                    system[_ROW * i + i] += pull + DAMPING * radius**2
                     system[_ROW * i + 6] -= pull * warps[w + i]
                 _solve(system)
                 for i in range(6):

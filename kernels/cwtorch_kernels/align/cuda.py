@@ -17,7 +17,7 @@ FAINT, PATCH, QUIET, PULL, TINY = map(
     tl.constexpr, (reference.FAINT, reference.PATCH, reference.QUIET, reference.PULL, reference.TINY)
 )
 STIFFNESS, TONE_SCALES = tl.constexpr(reference.STIFFNESS), tl.constexpr(reference.TONE_SCALES)
-TONE_ROUNDS = tl.constexpr(len(reference.TONE_SCALES))
+DAMPING, TONE_ROUNDS = tl.constexpr(reference.DAMPING), tl.constexpr(len(reference.TONE_SCALES))
 CELLS, PATCHES = 256, 64
 """That a program takes at a time."""
 
@@ -34,7 +34,9 @@ def _solve(system: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def contrast_cells(cells: tl.tensor, out: tl.tensor, channels: int, height: int, width: int, BP: tl.constexpr) -> None:
+def contrast_cells(
+    cells: tl.tensor, out: tl.tensor, channels: int, height: int, width: int, least: int, BP: tl.constexpr
+) -> None:
     area, program = height * width, tl.program_id(0)
     image, cell = (program // tl.cdiv(area, BP)).to(tl.int64), program % tl.cdiv(area, BP) * BP + tl.arange(0, BP)
     first = cells + image // 2 * (MEANS + 2 * channels) * area
@@ -54,14 +56,14 @@ def contrast_cells(cells: tl.tensor, out: tl.tensor, channels: int, height: int,
     mean = sums / tl.maximum(count, 1)
     variance = squares / tl.maximum(count, 1) - mean * mean
     contrast = (near_sums / tl.maximum(near_count, 1) - mean) / tl.sqrt(variance + FAINT * FAINT)
-    own = tl.load(kept + cell, cell < area, other=0) > 0
+    own = (tl.load(kept + cell, cell < area, other=0) > 0) & (count >= least)
     tl.store(out + image * area + cell, tl.where(own, contrast, float("nan")), cell < area)
 
 
-def prepare_local_contrast(cells: Tensor) -> Callable[..., Tensor]:
+def prepare_local_contrast(cells: Tensor, *, least: int) -> Callable[..., Tensor]:
     (pairs, planes, height, width), new = cells.shape, allocator(cells, reference.allocate_contrast(cells).shape)
     grid, channels = (2 * pairs * triton.cdiv(height * width, CELLS),), (planes - MEANS.value) // 2
-    launcher = Launcher(contrast_cells, grid, channels=channels, height=height, width=width, BP=CELLS)
+    launcher = Launcher(contrast_cells, grid, channels=channels, height=height, width=width, least=least, BP=CELLS)
 
     def launch(cells: Tensor) -> Tensor:
         launcher(cells.contiguous(), out := new())
@@ -141,8 +143,9 @@ def refined_starts(
             terms += tl.where(i < 3, with_x, with_y) * lever * other
         if step < steps:
             system = tl.where((i < 6) & (j < 7), tl.sum(terms, 0, True), 0)
-            pull = PULL / 6 * tl.sum(tl.where(i == j, system, 0)) + TINY
-            system += tl.where((i == j) & (i < 6), pull, 0) - tl.where(j == 6, pull * warp[None, :, None], 0)
+            pull = PULL / 6 * tl.sum(tl.where(i == j, system, 0))
+            system += tl.where((i == j) & (i < 6), pull + DAMPING * radius * radius, 0)
+            system -= tl.where(j == 6, pull * warp[None, :, None], 0)
             warp += tl.sum(_solve(system), 0)
         else:
             tl.store(scores + 2 * fit, tl.sum(score, 0))

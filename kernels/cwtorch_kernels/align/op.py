@@ -11,8 +11,8 @@ REFINE_WARPS = Op(reference.refine_warps, reference.allocate_refined, fields=Ref
 FIT_TONES = Op(reference.fit_tones, reference.allocate_tones, fields=Tones)
 
 
-def local_contrast(cells: Tensor) -> Tensor:
-    return LOCAL_CONTRAST(cells)
+def local_contrast(cells: Tensor, *, least: int) -> Tensor:
+    return LOCAL_CONTRAST(cells, least=least)
 
 
 def refine_warps(contrast: Tensor, starts: Tensor, *, centre: tuple[float, float], steps: int) -> Refined:

@@ -22,6 +22,8 @@ QUIET = 0.02
 """Added to each cell's energy, so that a patch with no contrast agrees with nothing."""
 PULL = 1e-4
 """How strongly a warp is drawn to zero, beside the mean curvature. It fixes what stripes or a horizon leave open."""
+DAMPING = 0.1
+"""A fraction of one patch's curvature, which holds a warp where it is if there is next to nothing to fit."""
 TONE_SCALES = (0.1, 0.04, 0.02, 0.015)
 """In each round of the fit of a tone curve, the error at which a cell keeps a quarter of its weight."""
 STIFFNESS = 3e-4
@@ -43,10 +45,11 @@ class Tones(NamedTuple):
     """(B,C,6): the share of the fit's weight that rests on each knot."""
 
 
-def local_contrast(cells: Tensor) -> Tensor:
-    """(B,2,h,w): each image's grey less its mean over 5×5 cells, over its deviation there. NaN where none is kept.
+def local_contrast(cells: Tensor, *, least: int) -> Tensor:
+    """(B,2,h,w): each image's grey less its mean over 5×5 cells, over its deviation there.
 
-    It hardly changes with the tone, and it is bounded, so an area that was edited cannot outweigh the rest.
+    It hardly changes with the tone, and it is bounded, so an area that was edited cannot outweigh the rest. It is
+    NaN at a cell that is not kept, or has fewer than `least` kept ones in its 5×5.
     """
     kept = cells[:, KEPT, None] > 0
     grey, ones = cells[:, MEANS:].unflatten(1, (2, -1)).mean(2), kept.to(cells.dtype)
@@ -55,7 +58,7 @@ def local_contrast(cells: Tensor) -> Tensor:
     mean = blurred(grey, box) / count
     variance = blurred(grey * grey, box) / count - mean * mean
     contrast = (blurred(grey, tent) / blurred(ones, tent) - mean) / (variance + FAINT**2).sqrt()
-    return torch.where(kept, contrast, torch.nan)
+    return torch.where(kept & (count >= least), contrast, torch.nan)
 
 
 def _solve(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -96,8 +99,9 @@ def refine_warps(contrast: Tensor, starts: Tensor, *, centre: Sequence[float], s
         xx, xy, yy = (((weight * each) @ levers).unflatten(2, (3, 3)) for each in (xx, xy, yy))
         curvature = torch.cat([torch.cat([xx, xy], 3), torch.cat([xy, yy], 3)], 2)
         slope = torch.cat([(weight * xr) @ lever, (weight * yr) @ lever], 2)
-        pull = PULL * curvature.diagonal(0, 2, 3).mean(2, keepdim=True) + TINY
-        warps = warps + _solve(curvature + torch.diag_embed(pull.expand_as(warps)), slope - pull * warps)
+        pull = PULL * curvature.diagonal(0, 2, 3).mean(2, keepdim=True)
+        damping = torch.diag_embed((pull + DAMPING * radius**2).expand_as(warps))
+        warps = warps + _solve(curvature + damping, slope - pull * warps)
     perfect = (2 * ss / (2 * ss + QUIET * count + TINY)) ** 4
     return Refined(warps.clone(), torch.stack([(weight * count).sum(2), (perfect * count).sum(2)], 2))
 
@@ -122,7 +126,7 @@ def fit_tones(cells: Tensor) -> Tones:
     return Tones(curves.contiguous(), weighted.sum(3) / total)
 
 
-def allocate_contrast(cells: Tensor) -> Tensor:
+def allocate_contrast(cells: Tensor, **_: object) -> Tensor:
     return cells.new_empty(cells.shape[0], 2, *cells.shape[2:])
 
 

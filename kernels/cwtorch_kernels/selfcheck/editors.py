@@ -41,12 +41,13 @@ def problems(rand: Rand) -> Iterator[Problem]:
     warps, tones = 0.3 * rand(2, 6) - 0.15, 0.2 * rand(2, 3, 6) - 0.1
     corner = hidden[..., :9, :19], keep[:, :9, :19], warps, tones
     yield Problem("resampling: masked", RESAMPLE, corner, {"centre": (9.5, 4.5), "levels": (0.0, 1.0)})
-    corner = packed[:, :1, :9, :13], None, warps, None
-    yield Problem("resampling: grey bytes", RESAMPLE, corner, {"centre": (6.25, 4.5), "levels": (5.0, 250.0)})
+    grey = packed[:, :1, :9, :13], None, warps, None
+    yield Problem("resampling: grey bytes", RESAMPLE, grey, {"centre": (6.25, 4.5), "levels": (5.0, 250.0)})
 
     cells = cell_moments(edited, source, keep, side=2, levels=plain)
-    yield Problem("local contrast", LOCAL_CONTRAST, (cells,), {})
-    tensors = local_contrast(cells), 0.04 * rand(2, 3, 6) - 0.02
+    yield Problem("local contrast: holes", LOCAL_CONTRAST, (cells[1:],), {"least": 12})
+    yield Problem("local contrast: whole", LOCAL_CONTRAST, (cells[:, :, :3, :9],), {"least": 2})
+    tensors = local_contrast(cells, least=1), 0.04 * rand(2, 3, 6) - 0.02
     yield Problem("warps", REFINE_WARPS, tensors, {"centre": (WIDTH / 4, HEIGHT / 4), "steps": 2})
     yield Problem("tone curves", FIT_TONES, (cells,), {})
 

@@ -135,10 +135,17 @@ class Verdict:
 
 
 def _joined(column: Sequence[Any]) -> Any:
-    """One field of several verdicts: tensors, named tuples of them, or a value that all share."""
+    """One field of several verdicts: tensors, named tuples of them, or a value that all share.
+
+    Where images of several shapes give a field several shapes, it becomes a list with an entry for each pair.
+    """
     if isinstance(column[0], tuple):
         return type(column[0])(*map(_joined, zip(*column, strict=True)))
-    return torch.cat(list(column)) if isinstance(column[0], Tensor) else column[0]
+    if not isinstance(column[0], Tensor | list):
+        return column[0]
+    if all(isinstance(each, Tensor) and each.shape[1:] == column[0].shape[1:] for each in column):
+        return torch.cat(list(column))
+    return [pair for each in column for pair in each]
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,3 +77,11 @@ def test_other_words_and_convex_atlases_are_refused(latent, fresh):
         latent(*fresh, free="auto")
     with pytest.raises(cw.InputError, match="convex atlas"):
         cw.Auditor(cw.atlas.gain_bias(), cw.grid(2), threshold=1)(*fresh, free="find")
+
+
+def test_a_list_of_images_of_several_shapes_gives_each_its_area(latent, fresh):
+    source, edited = fresh[0], replaced(fresh[1], SHAPE)
+    verdict = latent([source[0], source[1, :1, :120]], [edited[0], edited[1, :1, :120]], free="find")
+    assert [area.shape for area in verdict.free] == [(128, 128), (120, 128)]
+    assert (verdict.warp.shape, [len(curves) for curves in verdict.tone]) == ((2, 2, 3), [3, 1])
+    assert torch.equal(verdict.free[0], latent(source[:1], edited[:1], free="find").free[0])

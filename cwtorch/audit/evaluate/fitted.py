@@ -34,7 +34,7 @@ class FittedVerdict(Verdict):
     Attributes:
         parameters: (B,6+6C), the numbers of `warp` and then of `tone`. NaN for an invalid pair.
         errors: the kinds and signed sizes of each role's errors. None without diagnostics.
-        free: (B,H,W) flags on the one area that was taken for the intended edit.
+        free: (B,H,W) flags on the one area that was taken for the intended edit; for images of several sizes, a list.
     """
 
     parameters: Tensor | None
@@ -44,11 +44,15 @@ class FittedVerdict(Verdict):
     @property
     def warp(self) -> Tensor | None:
         """(B,2,3): the edit's pixel (x, y) shows the source's point warp · (x, y, 1)."""
+        if isinstance(self.parameters, list):  # some pairs are grey
+            return torch.stack([each[:6].view(2, 3) for each in self.parameters])
         return None if self.parameters is None else self.parameters[:, :6].unflatten(1, (2, 3))
 
     @property
-    def tone(self) -> Tensor | None:
+    def tone(self) -> Tensor | list[Tensor] | None:
         """(B,C,6): what the source's values 0, 1/16, 1/4, 1/2, 3/4 and 1 become, as shares of the range."""
+        if isinstance(self.parameters, list):
+            return [each[6:].view(-1, len(KNOTS)) for each in self.parameters]
         return None if self.parameters is None else self.parameters[:, 6:].unflatten(1, (-1, len(KNOTS)))
 
 

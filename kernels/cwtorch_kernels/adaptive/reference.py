@@ -29,7 +29,7 @@ FINE, COARSE, COLOUR, LOST, INVENTED, POSITION, RIGHT, DOWN, TEXTURE, CHANGE = r
 """A role's measures: six kinds of error; how many cells its content has moved; the witness's texture; and from CHANGE
 on, the mean of r = edit − witness in each channel."""
 TILE_TEXTURE, GRAM, TILE_CHANGE = 5, 6, 11
-"""A tile's planes: the first five kinds; the texture; xx, xy, yy, xr and yr for the witness's slopes x and y; then r."""
+"""A tile's planes: the first five kinds; the texture; xx, xy, yy, xr and yr for the witness's slopes; then r."""
 SUMS = 0, 1, 2, 3, 4, 9
 """The kernels' planes of sums over a tile: its kept share; three textures; the Gram entries; then r."""
 

@@ -128,8 +128,13 @@ def case(name, build, shape, size, **options):
 
 
 case("grid", grid, ONE, 4, eager=True)
+case("grid", grid, (1, 5, 3, 32, 32), 4)
+case("grid", grid, (6, 5, 3, 24, 40), 4)
 case("grid", grid, DIGITS, 2)
 case("grid", grid, DIGITS, 4, eager=True)
+for small in [(4000, 5, 3, 28, 28), (8000, 5, 1, 32, 32), (3000, 5, 3, 32, 32)]:
+    case("grid", grid, small, 2)
+    case("grid", grid, small, 4)
 case("grid", grid, PHOTOS, 4, eager=True)
 case("grid", grid, PHOTOS, 32)
 case("grid", grid, LARGE, 8)
@@ -157,6 +162,7 @@ case("odd", grid, (200, 1, 1, 512, 512), 4)
 case("odd", grid, (4, 500, 3, 96, 128), 4)
 case("odd", grid, (100_000, 5, 1, 28, 28), 4)
 case("odd", grid, PHOTOS, 8, dtype=torch.uint8)
+case("odd", grid, DIGITS, 4, dtype=torch.float16)
 case("odd", grid, PHOTOS, 8, dtype=torch.float16)
 case("odd", grid, PHOTOS, 8, dtype=torch.bfloat16)
 case("odd", grid, PHOTOS, 8, channels_last=True)

@@ -20,6 +20,7 @@ from cwtorch_kernels.dispatch import strides
 from cwtorch_kernels.simd import LANES, Vector, call, repeat, shuffled
 
 View = tuple[int, ...]
+REGISTERS = 5
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _NUMPY = {
     getattr(torch, name): np.dtype(name)
@@ -51,7 +52,7 @@ def spec(stored: torch.dtype, working: torch.dtype | None = None, step: int = 1,
 class Buffer(types.Type):  # type: ignore[misc]
     def __init__(self, text: str) -> None:
         self.stored, working, step, *lanes = text.split(":")
-        self.dtype, self.step, self.lanes = getattr(types, working), int(step), int(*lanes or [LANES])
+        self.dtype, self.step, self.lanes = getattr(types, working), int(step), int(lanes[0]) if lanes else LANES
         self.vector = Vector(self.dtype, self.lanes)
         self.element = _REALS.get(self.stored) or ir.IntType(8 * getattr(torch, self.stored).itemsize)
         super().__init__(f"Buffer({self.stored}:{working}:{step}:{self.lanes})")
@@ -89,6 +90,18 @@ def buffer(context: Any, view: Any, spec: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, [builder.inttoptr(address, kind.element.as_pointer()), size])
 
     return kind(view, spec), generate
+
+
+@intrinsic
+def registers(context: Any, like: Any) -> Any:
+    """An uninitialised buffer of REGISTERS vectors, like another. Under constant indices, it lives in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.ArrayType(ir.VectorType(like.element, like.lanes), REGISTERS))
+        first = builder.bitcast(memory, like.element.as_pointer())
+        return cgutils.make_anonymous_struct(builder, [first, _I64(REGISTERS * like.lanes)])
+
+    return like(like), generate
 
 
 @intrinsic

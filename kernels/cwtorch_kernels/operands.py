@@ -12,7 +12,7 @@ from cwtorch_kernels.simd import LANES, WIDE
 R = TypeVar("R")
 Prepare = Callable[..., Callable[..., R]]
 Steps = tuple[int, ...]
-"""(elements from the first to past the last, *strides). The stride along an axis of one entry is 0, so it broadcasts."""
+"""(elements from the first to past the last, *strides). An axis of one entry has a stride of 0, so it broadcasts."""
 Addresses = tuple[int, ...]
 ANY_STRIDES = -1
 

@@ -234,8 +234,8 @@ def _counting(value: Any, lanes: int, step: int, *kinds: Any) -> Any:
     return Vector(types.unliteral(value), lanes)(*kinds, value), generate
 
 
-# The vector that repeats a value; and start, start + 1, ... in the type of `start`. With `_like`, they have the lanes of
-# a buffer or of another vector.
+# The vector that repeats a value; and start, start + 1, ... in the type of `start`. With `_like`, they have the lanes
+# of a buffer or of another vector.
 splat = intrinsic(lambda context, value: _counting(value, LANES, 0))
 ramp = intrinsic(lambda context, start: _counting(start, LANES, 1))
 splat_like = intrinsic(lambda context, like, value: _counting(value, like.lanes, 0, like))

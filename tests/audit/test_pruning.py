@@ -22,7 +22,6 @@ def shares_read(monkeypatch):
 
     monkeypatch.setattr(pruned, "refine_costs", counted)
     monkeypatch.setattr(pruned, "should_prune", lambda *_: True)
-    monkeypatch.setattr(pruned, "LONG_STRIDE", 0)
     return shares
 
 
@@ -68,7 +67,7 @@ def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
     shape = (6, 9, 1, 4, 4)
     levels = torch.randint(0, 4, shape) * (torch.rand(shape) < torch.rand(6, 9, 1, 1, 1)) / 4
     witnesses = levels.repeat_interleave(18, 3).repeat_interleave(17, 4).repeat(1, 1, 3, 1, 1)
-    witnesses[:3, :, :, ::16] = torch.rand(3, 9, 1, 1, 1)  # the rows that the probe reads tell lies
+    witnesses[:3, :, :, 3::6] = torch.rand(3, 9, 1, 1, 1)  # the rows that the probe reads tell lies
     witnesses[torch.rand(witnesses.shape) < 1e-5] = math.nan
     edited = torch.zeros(6, 3, 72, 68)
     edited[5, 0, 0, 0] = math.nan if seed % 2 else 0
@@ -78,7 +77,7 @@ def test_search_is_exact_under_ties_nan_and_errors_that_the_probe_misses(
     free = (torch.rand(6, 4, 4) < 0.3).repeat_interleave(18, 1).repeat_interleave(17, 2)
     action = torch.randint(0, 3, (6,)) if asked else None
     assert_exact(auditor, witnesses.to(device), edited.to(device), diagnostics, action, free=free.to(device))
-    assert len(shares_read) == pruned.ROUNDS
+    assert len(shares_read) == pruned.ROUNDS[device.type]
 
 
 @pytest.mark.parametrize("atlas", [cw.atlas.shifts(2), cw.atlas.rotations(range(-12, 13))], ids=["shifts", "rotations"])
@@ -101,8 +100,7 @@ def test_the_search_is_chosen_only_where_it_can_skip_much(pairs, count, side, ex
     assert isinstance(auditor.prepare(witnesses, witnesses[:, 2])[0], pruned.PrunedEvaluator) == chosen
 
 
-def test_a_batch_that_starts_like_noise_is_read_in_full(shares_read, monkeypatch):
-    monkeypatch.setattr(pruned, "LONG_STRIDE", 1 << 30)
+def test_a_batch_that_starts_like_noise_is_read_in_full(shares_read):
     auditor, witnesses = cw.Auditor(cw.atlas.stored(), cw.grid(2), threshold=0.1), torch.rand(4, 9, 3, 64, 64)
     assert not auditor(witnesses, torch.rand(4, 3, 64, 64)).accepted.any() and not shares_read
     assert auditor(witnesses, witnesses[:, 2].contiguous()).accepted.all() and shares_read

@@ -14,23 +14,29 @@ from cwtorch.audit.evaluate.batch import PairBatch, Request
 from cwtorch.audit.evaluate.fused import FusedEvaluator
 from cwtorch.audit.images import working_dtype
 from cwtorch.audit.settings import Settings
+from cwtorch_kernels import dispatch
 from cwtorch_kernels.costs.op import probe_costs, refine_costs
-from cwtorch_kernels.dispatch import Launches, backend_of, transformed
+from cwtorch_kernels.dispatch import Launches, transformed
 from cwtorch_kernels.inputs import Comparison
 from cwtorch_kernels.prune.op import plan_round
 from cwtorch_kernels.select.op import Evidence
 
-ROUNDS = 4
-LEAST_SIDE = 16
+ROUNDS = {"cpu": 6, "cuda": 4}
+"""Each takes two launches, which cost the CPU little beside the cells that a better guess spares."""
+LEAST_SIDE, GLANCE_STEP = 16, 128
 LEAST_WITNESSES = {"cpu": 8, "cuda": 16}
 LEAST_WORK = {"cpu": 1 << 26, "cuda": 1 << 30}
 """Stored values below which a full evaluation takes less time than the rounds. A warped value counts as four."""
-LONG_STRIDE = 1 << 14
-"""Pixels from one probed row to the next, above which the probe takes a tenth of a full evaluation or less."""
 
 
 def _role_height(batch: PairBatch) -> float:
     return float(batch.edited.shape[2] / math.sqrt(len(batch.roles)))
+
+
+def _probe_step(batch: PairBatch, on_cpu: bool) -> int:
+    """The probe reads one row in this many. Scattered rows are slow on the CPU, so it takes about one of each role."""
+    reach, sparsest = (4 / 3 * _role_height(batch), 64) if on_cpu else (_role_height(batch), 32)
+    return min(max(1 << int(math.log2(max(reach, 1))), LEAST_SIDE), sparsest)
 
 
 def should_prune(settings: Settings, batch: PairBatch) -> bool:
@@ -46,7 +52,7 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
     few_cells = 8 * (settings.exceptions + 1) <= len(batch.roles) and _role_height(batch) >= LEAST_SIDE
     if not few_cells or work < LEAST_WORK[device.type]:
         return False
-    return torch.compiler.is_compiling() or (not transformed() and backend_of(device) is not None)
+    return torch.compiler.is_compiling() or (not transformed() and dispatch.backend_of(device) is not None)
 
 
 class PrunedEvaluator(FusedEvaluator):
@@ -56,9 +62,9 @@ class PrunedEvaluator(FusedEvaluator):
 
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         super().__init__(settings, batch)
-        self._step = 2 * LEAST_SIDE if _role_height(batch) >= 2 * LEAST_SIDE else LEAST_SIDE
-        costly_probe = batch.edited.shape[3] * self._step < LONG_STRIDE and len(batch.edited) >= 4
-        self._looks_first = costly_probe and batch.edited.is_cpu and self._launches is not None
+        on_cpu = (self.device.type if torch.compiler.is_compiling() else dispatch.backend_of(self.device)) == "cpu"
+        self._step, self._rounds = _probe_step(batch, on_cpu), ROUNDS["cpu" if on_cpu else "cuda"]
+        self._looks_first = len(batch.edited) >= 4 and on_cpu and self._launches is not None
 
     def _deciding_evidence(
         self,
@@ -75,7 +81,7 @@ class PrunedEvaluator(FusedEvaluator):
             return super()._deciding_evidence(comparison, batch, request, allowed, launches)
         table, read = probe_costs(comparison, step=self._step, launches=kept("probe")), None
         evidence = self._evidence(table, comparison.scope, source=batch.source if request.check_range else None)
-        for turn in range(ROUNDS):
+        for turn in range(self._rounds):
             row_steps, read = plan_round(
                 evidence,
                 read=read,
@@ -85,7 +91,7 @@ class PrunedEvaluator(FusedEvaluator):
                 threshold=request.threshold,
                 exceptions=self.settings.exceptions,
                 diagnostics=request.diagnostics,
-                last=turn == ROUNDS - 1,
+                last=turn == self._rounds - 1,
                 launches=kept(f"round {turn}"),
             )
             refine_costs(comparison, table, row_steps=row_steps, probe_step=self._step, launches=kept("refine"))
@@ -101,6 +107,6 @@ class PrunedEvaluator(FusedEvaluator):
         first = comparison._replace(
             edited=comparison.edited[:1], witnesses=witnesses._replace(images=witnesses.images[:1]), scope=scope
         )
-        probe = probe_costs(first, step=self._step, launches=self.launches(("first pair", comparison.check_range)))[0]
+        probe = probe_costs(first, step=GLANCE_STEP, launches=self.launches(("first pair", comparison.check_range)))[0]
         grades = probe.amax(1)
         return bool((grades < torch.minimum(1.5 * grades.min(), 1.8 * probe.mean(1))).all())

@@ -7,26 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch_kernels.buffers import empty, spec
+from cwtorch_kernels.buffers import REGISTERS, empty, spec
 from cwtorch_kernels.costs import cpu_blocks as blocks
 from cwtorch_kernels.costs.cpu_backward import backward_kernel
 from cwtorch_kernels.costs.cpu_blocks import ENTRY, Form, Plan, Specs
-from cwtorch_kernels.costs.cpu_grid import RUN, Grid, grid_kernel, refine_kernel
+from cwtorch_kernels.costs.cpu_grid import grid_kernel
+from cwtorch_kernels.costs.cpu_refine import RUN, Walk, refine_kernel
 from cwtorch_kernels.costs.cpu_regions import regions_kernel
-from cwtorch_kernels.costs.reference import Gradients, witness_count
+from cwtorch_kernels.costs.cpu_routes import Bands, choices, route
+from cwtorch_kernels.costs.reference import ROUNDING, Gradients, witness_count
 from cwtorch_kernels.jit import Launch
 from cwtorch_kernels.operands import ANY_STRIDES, addresses, column_step, lanes_for, reading, steps
 from cwtorch_kernels.simd import LANES
 
-BLOCK = 1 << 14
-"""Values of the edit that all witnesses visit before a kernel moves on."""
+BLOCK, PLANAR_BLOCK = 1 << 14, 1 << 16
+"""Values of the edit that all witnesses visit before a kernel moves on; and those where it needs no plane of errors."""
+LONGEST_SUM = 256
+"""Rows in a block, whose errors are added one by one."""
 TILE = 1 << 15
 """Cells whose sums are held at once."""
-AHEAD = 2048
+AHEAD = 8192
 """How many bytes ahead of the reads a witness is prefetched, over all its channels."""
-LINE = 64
+SAMPLE_SUMS = 1 << 11
+"""Column sums that a probe holds at once."""
+LINE, PAGE = 64, 4096
 _LOSSES = {"rmse": blocks.RMSE, "mae": blocks.MAE, "max": blocks.MAX, "peak": blocks.PEAK}
-_STRIDED = {"edited": 4, "witnesses": 4, "members": 1, "keep": 1, "support": 1}
+_STRIDED: dict[str, Any] = {"edited": 4, "witnesses": 4, "members": 1, "keep": 1, "support": 1}
 
 
 class _Inputs(NamedTuple):
@@ -50,6 +56,8 @@ class _Setup(NamedTuple):
     shape: tuple[int, int, int]
     """Of the table."""
     work: int
+    itemsize: int
+    """Of the witnesses."""
 
 
 def _interleaved(images: Tensor) -> bool:
@@ -73,15 +81,18 @@ def _setup(
     layout = blocks.LABELS if members.dim() == 3 else blocks.MASKS if members.dtype == torch.bool else blocks.WEIGHTS
     if grid and grid[0] <= size[0] and grid[1] <= size[1]:
         layout = blocks.GRID
-    if layout == blocks.GRID and not backward and keep is None and warps is None:
-        if _interleaved(edited) and _interleaved(images):  # then they are wider images of one channel, with no shuffles
-            edited, images = (each.movedim(-3, -1).flatten(-2).unsqueeze(-3) for each in (edited, images))
+    bare_grid = layout == blocks.GRID and not backward and keep is None and warps is None
+    if bare_grid and _interleaved(edited) and _interleaved(images):  # wider images of one channel need no shuffles
+        edited, images = (each.movedim(-3, -1).flatten(-2).unsqueeze(-3) for each in (edited, images))
 
     (channels, height, width), working, (gain, bias, low, span) = edited.shape[1:], support.dtype, map(float, levels)
     lanes = LANES if backward or sampler == blocks.WARPED else lanes_for(working, width)
     in_range = edited.dtype == images.dtype == torch.uint8 and (gain, bias, low, span) == (1, 0, 0, 255)
+    planar = layout == blocks.GRID and sampler == blocks.STORED and column_step(images) == 1 and not backward
+    together, vectors = 1 if planar else channels, -(-width // lanes)
     form = Form(
-        channels=channels,
+        channels=together,
+        planes=channels // together,
         sampler=sampler,
         layout=layout,
         loss=_LOSSES[loss],
@@ -94,7 +105,7 @@ def _setup(
         witness_step=column_step(images),
         lanes=lanes,
         narrow=int(width < lanes and not backward),
-        small=int(width <= 64 and height <= 128 and not backward),
+        vectors=vectors if vectors <= REGISTERS and not backward else 0,
     )
     specs = Specs(
         table=spec(working),
@@ -104,18 +115,20 @@ def _setup(
         members=spec(members.dtype, working, lanes=lanes),
         keep=spec(torch.bool, torch.int32, lanes=lanes),
     )
-    ahead = (1 + AHEAD // (channels * width * images.element_size())) * images.stride(-2)
-    if form.small and sampler == blocks.STORED:  # the same pixel of a later witness
-        ahead = (1 + AHEAD // (channels * height * width * images.element_size())) * images.stride(int(count > 1))
+    lead = -(-AHEAD // (together * width * images.element_size()))
+    ahead = lead * images.stride(-2)
+    if lead >= height and together > 1 and sampler == blocks.STORED:  # the same pixel of the next witness
+        ahead = images.stride(int(count > 1))
     plan = Plan(
         count=count,
         roles=roles,
         height=height,
         width=width,
         source_size=(images.shape[-2], images.shape[-1]),
-        rows=min(max(BLOCK // (channels * width), 4), height),
-        pitch=(width // lanes + 2) * lanes,
+        rows=min(max((PLANAR_BLOCK if planar else BLOCK) // (channels * width), 4), height, LONGEST_SUM),
+        pitch=vectors * lanes if layout == blocks.GRID and not backward else (vectors + 2) * lanes,
         tile=min(max(TILE // roles, 8), count),
+        lead=lead,
         ahead=ahead,
         channels=colours,
         levels=(gain, bias, low, span),
@@ -127,26 +140,40 @@ def _setup(
         support=steps(support),
     )
     work = edited.numel() * count * (4 if sampler == blocks.WARPED else 1)
-    return _Setup(form, specs, plan, (pairs, count, roles), work)
+    return _Setup(form, specs, plan, (pairs, count, roles), work, images.element_size())
 
 
-def _cut(setup: _Setup, grid: Sequence[int], line: int) -> tuple[Grid, Tensor]:
-    """How the grid is walked; and the edges of its columns, followed by those of the bands' pieces."""
-    plan, (bands, columns), merged = setup.plan, grid, setup.plan.channels // setup.form.channels
+def _bands(setup: _Setup, grid: Sequence[int]) -> tuple[Bands, Tensor]:
+    """The grid's bands, and the edges of its columns."""
+    (form, _, plan, _, _, itemsize), (bands, columns) = setup, grid
+    merged = plan.channels // (form.channels * form.planes)
+    edges = np.arange(columns + 1, dtype=np.int64) * (plan.width // merged) // columns * merged
+    group = max(PAGE // (plan.width * itemsize), 1) if form.sampler == blocks.STORED else 1
     pieces = max(round(plan.height // bands / plan.rows), 1)
-    across = np.arange(columns + 1) * (plan.width // merged) // columns * merged
-    tops = np.arange(bands + 1) * plan.height // bands
-    down = tops[:-1, None] + np.diff(tops)[:, None] * np.arange(pieces) // pieces
-    together = min(max(plan.rows * bands // plan.height, 1), bands) if pieces == 1 else 1
-    edges = np.concatenate([across, down.ravel(), [plan.height]]).astype(np.int64)
-    return Grid(bands, columns, pieces, together, line), torch.from_numpy(edges)
+    return Bands(plan.height, bands, pieces, form.planes, group), torch.from_numpy(edges)
 
 
-def _regions(setup: _Setup, sparse: bool, every: int = 1) -> Launch:
+def _every_cell(setup: _Setup, grid: Sequence[int], step: int) -> Callable[[Sequence[Tensor | None]], None]:
+    """A launch that reads all cells at one step. It takes the common nine tensors and the table."""
+    form, specs, plan, (pairs, count, roles), work, _ = setup
+    if form.layout != blocks.GRID:
+        run = _regions(setup, sparse=False, step=step)
+        return lambda tensors: run(plan, step, addresses((*tensors, None)))
+    bands, edges = _bands(setup, grid)
+    together = plan.rows * bands.count // plan.height if step == 1 else SAMPLE_SUMS // plan.pitch
+    together = 1 if step == 1 and bands.pieces > 1 else min(max(together, 1), bands.count)
+    tables = edges, *route(bands, step, together, plan.lead, plan.witness)
+    scratch = together * plan.pitch + form.lanes, LANES * form.lanes, plan.tile * (roles + 2 * LANES), plan.tile
+    run = Launch(grid_kernel(form, specs), pairs * count, work // step, scratch)
+    constants = plan, grid[1], len(tables[1]), 1.0 if step == 1 else 1 - ROUNDING
+    return lambda tensors: run(*constants, addresses((*tensors, *tables)))
+
+
+def _regions(setup: _Setup, *, sparse: bool, step: int = 1) -> Launch:
     (pairs, count, roles), plan = setup.shape, setup.plan
     scratch = plan.rows * plan.pitch, ENTRY * roles, plan.tile * roles + LANES, plan.tile
     kernel = regions_kernel(setup.form, setup.specs, sparse)
-    return Launch(kernel, pairs * count, setup.work // every, scratch, chunk=count if sparse and pairs > 8 else None)
+    return Launch(kernel, pairs * count, setup.work // step, scratch, chunk=count if sparse and pairs > 8 else None)
 
 
 def _with_dense_source(prepare: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,17 +194,11 @@ def _with_dense_source(prepare: Callable[..., Any]) -> Callable[..., Any]:
 def prepare_role_costs(*tensors: Any, **constants: Any) -> Callable[..., Tensor]:
     given = _Inputs(*tensors)
     setup, working = _setup(given, **constants), given.support.dtype
-    form, specs, plan, shape, work = setup
-    if form.layout == blocks.GRID:
-        grid, edges = _cut(setup, constants["grid"], LINE // given.witnesses.element_size())
-        scratch = grid.together * plan.pitch, LANES * form.lanes, plan.tile * (plan.roles + 2 * LANES), plan.tile
-        run, walk = Launch(grid_kernel(form, specs), shape[0] * shape[1], work, scratch), grid
-    else:
-        run, walk, edges = _regions(setup, sparse=False), 1, None
+    run = _every_cell(setup, constants["grid"], step=1)
 
     def launch(*tensors: Tensor | None) -> Tensor:
-        costs = empty(shape, working)
-        run(plan, walk, addresses((*tensors, costs, edges)))
+        costs = empty(setup.shape, working)
+        run((*tensors, costs))
         return costs
 
     return launch
@@ -186,17 +207,24 @@ def prepare_role_costs(*tensors: Any, **constants: Any) -> Callable[..., Tensor]
 @_with_dense_source
 @reading((*_Inputs._fields, "table", "row_steps"), changes="table", **_STRIDED)
 def prepare_refine_costs(*tensors: Any, probe_step: int, **constants: Any) -> Callable[..., None]:
-    given, every = _Inputs(*tensors[:9]), probe_step if tensors[10] is None else 0
-    setup = _setup(given, **constants)
-    form, specs, plan, (pairs, count, _), work = setup
+    setup = _setup(_Inputs(*tensors[:9]), **constants)
+    form, specs, plan, (pairs, count, _), work, itemsize = setup
+    if tensors[10] is None:
+        probe = _every_cell(setup, constants["grid"], probe_step)
+        return lambda *tensors: probe(tensors[:10])
     if form.layout != blocks.GRID:
-        run = _regions(setup, sparse=not every, every=every or 1)
-        return lambda *tensors: run(plan, every, addresses(tensors))
-    grid, edges = _cut(setup, constants["grid"], LINE // given.witnesses.element_size())
-    scratch = plan.pitch, LANES * form.lanes, grid.columns + LANES, RUN * count * grid.columns
-    chunk = grid.bands if pairs > 8 else 1  # pairs differ in how much is read
-    run = Launch(refine_kernel(form, specs), pairs * grid.bands, work // (every or 1), scratch, chunk)
-    return lambda *tensors: run(plan, grid, every, addresses((*tensors, edges)))
+        run = _regions(setup, sparse=True)
+        return lambda *tensors: run(plan, 0, addresses(tensors))
+    (bands, edges), columns = _bands(setup, constants["grid"]), constants["grid"][1]
+    together = min(max(min(plan.rows * bands.count // plan.height, pairs * bands.count // 16), 1), bands.count)
+    walk, tables = (
+        Walk(bands.count, columns, together, plan.lead, LINE // itemsize, bands.group),
+        (edges, choices(bands)),
+    )
+    scratch = plan.pitch + form.lanes, LANES * form.lanes, columns + LANES, RUN * (count * together * columns + 1)
+    kernel = refine_kernel(form._replace(vectors=0), specs)
+    run = Launch(kernel, pairs * -(-bands.count // together), work, scratch, chunk=1)
+    return lambda *tensors: run(plan, walk, addresses((*tensors, *tables)))
 
 
 @_with_dense_source
@@ -222,7 +250,7 @@ def prepare_cost_gradients(
 ) -> Callable[..., Gradients]:
     given, grad_steps = _Inputs(*tensors[:9]), (*steps(tensors[10]), 0, 0)[:4]
     working, scatters = given.support.dtype, for_witnesses and given.warps is not None
-    form, specs, plan, (pairs, _, roles), work = _setup(
+    form, specs, plan, (pairs, _, roles), work, _ = _setup(
         given, shifts=() if scatters else shifts, backward=True, **constants
     )
     shapes = given.edited.shape if for_edit else 0, given.witnesses.shape if for_witnesses else 0

@@ -13,6 +13,7 @@ from cwtorch_kernels.buffers import View, buffer, fetch, length, load, store
 from cwtorch_kernels.costs.cpu_blocks import (
     ENTRY,
     GRID,
+    INDICES,
     LABELS,
     MASKS,
     RMSE,
@@ -32,8 +33,6 @@ from cwtorch_kernels.costs.cpu_blocks import (
 from cwtorch_kernels.jit import Kernel, inlined, specialised
 from cwtorch_kernels.operands import Addresses, Steps
 from cwtorch_kernels.simd import LANES, absolute, bits, lane, ramp, splat, where
-
-INDICES = "int64:int64:1"
 
 
 @inlined
@@ -132,7 +131,7 @@ def _pull(
 
 @specialised
 def backward_kernel(form: Form, specs: Specs, written: tuple[str, str], needs: tuple[bool, bool]) -> Kernel:
-    """The addresses after the common nine are those of costs, grad, cells and the two gradients, which are `written`."""
+    """After the common nine addresses come costs, grad, cells and the two gradients, which are `written`."""
     opened, real_spec, (to_edit_spec, to_witness_spec) = opener(specs), specs.table, written
     real, channels, for_edit = getattr(np, real_spec.split(":")[0]), form.channels, needs[0]
     for_witness, for_source = needs[1] and form.sampler == STORED, needs[1] and form.sampler != STORED
@@ -176,7 +175,7 @@ def backward_kernel(form: Form, specs: Specs, written: tuple[str, str], needs: t
                         idle = idle and slopes[role] == 0
                     if idle:
                         continue
-                    block, pair = (plane, top, bottom, pitch, width), pair_of(form, plan, tensors, b, q, zero)
+                    block, pair = (plane, top, bottom, pitch, width), pair_of(form, plan, tensors, b, q, 0, zero)
                     _spread(form, (tensors.members, b * r[1], r[2], r[3]), found, listed, block, slopes, zero)
                     image = b * count + q if form.sampler == STORED else b
                     targets = pulls, to_witness, buffer((at[13], 0), real_spec), image, height

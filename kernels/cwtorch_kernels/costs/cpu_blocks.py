@@ -31,13 +31,16 @@ GRID, LABELS, MASKS, WEIGHTS = range(4)
 RMSE, MAE, MAX, PEAK = range(4)
 ENTRY = 5
 """A block's roles are listed as (role, top, bottom, left, right), clipped to its rows."""
-STEPS = "uint8:int32:1"
+INDICES, STEPS = "int64:int64:1", "uint8:int32:1"
 
 
 class Form(NamedTuple):
     """What one compiled kernel holds constant. Flags are integers."""
 
     channels: int
+    """That are read together."""
+    planes: int
+    """That are read in turn. Memory streams fastest in its own order, so a grid takes stored channels one by one."""
     sampler: int
     layout: int
     loss: int
@@ -54,8 +57,8 @@ class Form(NamedTuple):
     lanes: int
     narrow: int
     """Whether a row is shorter than a vector. Otherwise a row's last vector is moved left, so as not to overhang."""
-    small: int
-    """Whether rows are so short that loops over them cost more than their pixels."""
+    vectors: int
+    """Of a row so short that a loop over it would cost more than its pixels; or else 0."""
 
 
 class Specs(NamedTuple):
@@ -83,8 +86,9 @@ class Plan(NamedTuple):
     """From row to row of a plane in scratch."""
     tile: int
     """The most witnesses whose sums are held at once."""
+    lead: int
     ahead: int
-    """How many elements ahead of the reads a witness is prefetched."""
+    """How many rows, and how many elements, ahead of the reads a witness is prefetched."""
     channels: int
     """Of the images as they were given."""
     levels: tuple[float, ...]
@@ -147,14 +151,15 @@ def opener(specs: Specs) -> Callable[[Plan, Addresses], Tensors]:
 
 
 @inlined
-def pair_of(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, zero: Any) -> Pair:
+def pair_of(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, c: int, zero: Any) -> Pair:
+    """Edit b and its witness q, from channel c on."""
     e, w, k, real, warps, at = plan.edit, plan.witness, plan.keep, type(zero), tensors.warps, 6 * q
     warp = zero, zero, zero, zero, zero, zero
     if form.sampler != STORED:
         warp = warps[at], warps[at + 1], warps[at + 2], warps[at + 3], warps[at + 4], warps[at + 5]
     return Pair(
-        (tensors.edit, b * e[1], e[2], e[3]),
-        (tensors.images, b * w[1] + q * w[2], w[3], w[4]),
+        (tensors.edit, b * e[1] + c * e[2], e[2], e[3]),
+        (tensors.images, b * w[1] + q * w[2] + c * w[3], w[3], w[4]),
         (tensors.keep, b * k[1], k[2]),
         (tensors.known, 2 * q * plan.height),
         warp,
@@ -223,14 +228,15 @@ def join(form: Form, a: Any, b: Any) -> Any:
 def errors_at(form: Form, pair: Pair, y: int, x: int, ahead: int) -> Any:
     """The errors of the pixels from (y, x) on, joined over channels; and the farthest of their values.
 
-    Values are measured from the least that is in range and compared by their bits, so that any below it come out on top.
+    Values are measured from the least that is in range and compared by their bits, so any below it come out on top.
     """
     low, span = pair.levels[2], pair.levels[3]
-    place, least = locate(form, pair, y, x), low - type(low)(SLACK) * span
+    place, lift = locate(form, pair, y, x), type(low)(SLACK) * span - low
+    one = span / span  # which LLVM cannot fold, so that the idle multipliers do these additions
     error = reach = splat_like(pair.edit[0], type(low)(0))
     for c in range(form.channels):
         ours, theirs = read(form, pair, c, y, x, place, ahead, form.narrow)
-        gap, reach = ours - theirs, worse(reach, worse(ours - least, theirs - least))
+        gap, reach = ours - theirs, worse(reach, worse(fma(ours, one, lift), fma(theirs, one, lift)))
         if form.loss == RMSE:
             error = fma(gap, gap, error) if c else gap * gap
         else:
@@ -248,13 +254,15 @@ def out_of_range(form: Form, reach: Any, span: float) -> Any:
 
 
 @inlined
-def finished(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, role: int, pooled: Any, marked: Any) -> Any:
-    """The costs of the roles from `role` on, from their pooled errors."""
+def finished(
+    form: Form, plan: Plan, tensors: Tensors, b: int, q: int, role: int, pooled: Any, share: Any, marked: Any
+) -> Any:
+    """A `share` of the costs of the roles from `role` on, from their pooled errors."""
     if form.loss < MAX:
         support = fetch(tensors.support, b * plan.support[1] + q * plan.support[2] + role)
         pooled = pooled / (where(support > 0, support, 1) * plan.channels)
     unit = plan.levels[3] * tensors.scales[q] if tensors.scaled else plan.levels[3]
-    costs = (sqrt(pooled) if form.loss == RMSE else pooled) / unit
+    costs = (sqrt(pooled) if form.loss == RMSE else pooled) / unit * share
     return where(costs < np.inf, OUT_OF_RANGE, costs) if marked else costs
 
 

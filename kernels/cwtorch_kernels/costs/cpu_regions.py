@@ -12,6 +12,7 @@ from numba import int32
 from cwtorch_kernels.buffers import View, buffer, fetch, load, store
 from cwtorch_kernels.costs.cpu_blocks import (
     ENTRY,
+    INDICES,
     LABELS,
     MAX,
     PEAK,
@@ -35,7 +36,6 @@ from cwtorch_kernels.jit import Kernel, inlined, specialised
 from cwtorch_kernels.operands import Addresses
 from cwtorch_kernels.simd import LANES, bits, lowest, ramp_like, splat, splat_like, total, where, worse, worst
 
-INDICES = "int64:int64:1"
 SCATTERED = 24
 """Labels whose boxes cover a block more often than this are pooled pixel by pixel instead."""
 
@@ -86,7 +86,7 @@ def _pool(form: Form, members: Any, found: Any, at: int, block: Any, zero: Any) 
     pooled, y = splat_like(block[0], zero), _next_row(found[at + 1], block[3])
     while y < lower:
         part, x = splat_like(block[0], zero), left
-        while not form.small and x + 4 * lanes <= right:
+        while not form.vectors and x + 4 * lanes <= right:
             a = _share(form, members, block, role, y, x, right, False)
             b = _share(form, members, block, role, y, x + lanes, right, False)
             c = _share(form, members, block, role, y, x + 2 * lanes, right, False)
@@ -176,7 +176,7 @@ def regions_kernel(form: Form, specs: Specs, sparse: bool) -> Kernel:
                         if work == 0:
                             continue
                         whole = scattered or 4 * work * step > 3 * 256 * (bottom - top) * width
-                    pair, entry = pair_of(form, plan, tensors, b, first + k, real(0)), 0
+                    pair, entry = pair_of(form, plan, tensors, b, first + k, 0, real(0)), 0
                     while entry < length:  # one region for all the roles, or one for each that is wanted
                         region, until = (top, bottom, 0, width), length
                         if not whole:
@@ -203,7 +203,9 @@ def regions_kernel(form: Form, specs: Specs, sparse: bool) -> Kernel:
                     if not 0 < sums[k * roles + role] < np.inf:
                         peaks[cells + role] = -1
                 for role in range(0, 0 if peaked else roles, LANES):
-                    costs = finished(form, plan, tensors, b, first + k, role, load(sums, k * roles + role), marks[k])
+                    costs = finished(
+                        form, plan, tensors, b, first + k, role, load(sums, k * roles + role), 1.0, marks[k]
+                    )
                     wanted = fetch(steps, cells + role) if sparse else splat(int32(every))
                     costs = where((wanted > 1) & (costs > 0), costs * (1 - ROUNDING), costs)
                     costs = where(wanted > 0, costs, fetch(out, cells + role)) if sparse else costs

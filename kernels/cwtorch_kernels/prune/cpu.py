@@ -13,7 +13,7 @@ from numba import int32
 from cwtorch_kernels.buffers import View, buffer, empty, fetch, load, spec, store
 from cwtorch_kernels.jit import Kernel, Launch, inlined, specialised
 from cwtorch_kernels.operands import Addresses, Steps, addresses, lanes_for, reading, steps
-from cwtorch_kernels.prune.reference import CAUTION, POWERS, Round
+from cwtorch_kernels.prune.reference import ALIKE, CAUTION, POWERS, Round
 from cwtorch_kernels.select.cpu_ranks import FLAGS, INDICES, active_roles, audited_pixels, largest
 from cwtorch_kernels.simd import (
     absolute,
@@ -27,6 +27,7 @@ from cwtorch_kernels.simd import (
     splat_like,
     sqrt,
     to_int,
+    total,
     where,
 )
 
@@ -60,6 +61,14 @@ def _ranked(values: Any, size: int, lanes: int, rank: int, zero: Any) -> Any:
     for role in range(0, size, lanes):
         top = maximum(top, load(values, role))
     return largest(values, size, lanes, rank, greatest(top))
+
+
+@inlined
+def _sum(values: Any, size: int, lanes: int, zero: Any) -> Any:
+    summed = splat_like(values, zero)
+    for role in range(0, size, lanes):
+        summed = summed + load(values, role)
+    return total(summed)
 
 
 @inlined
@@ -156,7 +165,13 @@ def _kernel(reals: str, step_spec: str, support_spec: str) -> Kernel:
                 whole = rival or asked_rival or repair_rival
                 grade_bar, cutoff = asked_bar if asked_rival else bar if rival else real(-1), infinity
                 if not last:
-                    whole = (sound and q == leader) or (asked and q == asked_leader) or (repair_rival and q == repairer)
+                    whole = (
+                        (sound and q == leader)
+                        or (asked and q == asked_leader)
+                        or (given.diagnostics and asked and q == repairer)
+                    )
+                    if sound and not whole and likely[q] < ALIKE * bar:
+                        whole = likely[q] * roles < ALIKE * _sum(estimates, pitch, lanes, zero)
                     if repair_rival and not (whole or negative):
                         cutoff = _ranked(estimates, pitch, lanes, int(fewest), zero)
                 for role in range(0, pitch, lanes):
@@ -168,7 +183,7 @@ def _kernel(reals: str, step_spec: str, support_spec: str) -> Kernel:
                     elif not whole:
                         bars = where(estimate >= likely[q], splat_like(table, grade_bar), -1)
                         bars = where(estimate >= cutoff, maximum(bars, threshold), bars)
-                        bars = where(floor >= local, maximum(bars, floor), bars)
+                        bars = where((floor >= local) & (ceiling < infinity), maximum(bars, floor), bars)
                         if bits(bound <= bars):
                             step = where(bound <= bars, _step_for(estimate, bars, before, given), 0)
                         if given.diagnostics:

@@ -16,8 +16,10 @@ from cwtorch_kernels.select.reference import tolerant, usable_witnesses
 
 POWERS = {"rmse": 2, "mae": 1, "max": 8}
 """A cost to this power grows in proportion to the rows that are read; for a maximum, roughly."""
-CAUTION = 1.5
+CAUTION = 1.25
 """A cell is read this many times more closely than its estimate says will do."""
+ALIKE = 1.5
+"""A witness whose grade is within this factor of the best, and of its mean cost, is like noise. It is read in full."""
 
 
 class Round(NamedTuple):
@@ -83,12 +85,15 @@ def plan_round(
         chosen = rivals[:, :, None] & _largest(estimates, exceptions + 1)
         bars = torch.where(chosen, bars.maximum(bar[:, :, None]), bars)
 
+    if not last:
+        whole = whole | (sound & (likely < ALIKE * estimates.mean(2).minimum(_first_least(likely, sound)[0])))
+
     alone = torch.zeros_like(exact)  # single cells to read in full
     if diagnostics:
         # The repair number: every rival needs as many cells above the threshold as the leader has.
         fewest, leader = _first_least((estimates > threshold).sum(2).to(table.dtype), asked & trusted)
         rivals = asked & ((bounds > threshold).sum(2) < fewest)
-        whole = whole | (rivals if last else rivals & (order == leader))
+        whole = whole | (rivals if last else asked & (order == leader))
         chosen = rivals[:, :, None] & _largest(estimates, fewest.clamp(max=table.shape[2]).long()[:, :, None])
         bars = torch.where(chosen, bars.clamp(min=threshold), bars)
 
@@ -99,7 +104,8 @@ def plan_round(
         else:
             alone = (ceilings >= tolerant(floors, exceptions)[:, :, None]) & (estimates == floors)
             alone = alone & (alone.cumsum(1) == 1)
-            bars = torch.where(_largest(floors, exceptions + 1), bars.maximum(floors), bars)
+            worst = _largest(floors, exceptions + 1) & ceilings.isfinite()  # estimates alone would pick the wrong roles
+            bars = torch.where(worst, bars.maximum(floors), bars)
 
     steps = ((estimates / bars) ** POWERS[loss] / CAUTION).nan_to_num(1).clamp(min=1).log2().floor().exp2()
     steps = torch.where((bounds <= bars) & (not last), steps.minimum(read // 2), 0)

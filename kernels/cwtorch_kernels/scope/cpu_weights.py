@@ -1,4 +1,4 @@
-"""The Numba kernel for the roles' divisors. A role is weighed once, and again only for warps whose border crosses it."""
+"""The Numba kernel for the roles' divisors. A role is weighed once, and again for each warp whose border cuts it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

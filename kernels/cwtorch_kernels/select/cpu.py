@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cwtorch_kernels.buffers import buffer, empty, spec
 from cwtorch_kernels.jit import Kernel, Launch, specialised

@@ -1,6 +1,5 @@
 """The Numba kernel that decides each pair. One pass counts; only a witness that beats the best so far is ranked."""
 
-from collections import namedtuple
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from cwtorch_kernels.select.fields import (
     RANGE_TOO_WIDE,
     UNKNOWN_ACTION,
     VALID,
-    Selection,
 )
 from cwtorch_kernels.simd import better, bits, count, greatest, lowest, maximum, splat_like, total, where, worse, worst
 
@@ -26,7 +24,24 @@ AHEAD = 512
 SOUND, IGNORED = -1, -2
 """A witness's part in the certificate, unless that is its first broken role."""
 
-Offsets = namedtuple("Offsets", Selection._fields)  # type: ignore[misc]
+
+class Offsets(NamedTuple):
+    """Of the fields of a `Selection`, in their block."""
+
+    grade: int
+    witness: int
+    requested: int
+    requested_witness: int
+    accepted: int
+    valid: int
+    reason: int
+    audited: int
+    certificate: int
+    local: int
+    repair: int
+    blocked: int
+    cell: int
+    requested_cell: int
 
 
 class Table(NamedTuple):

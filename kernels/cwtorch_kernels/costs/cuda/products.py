@@ -82,10 +82,20 @@ def _pool(
         y, x = pixels.locate(sizes, pixels.columns_before(pixel, end, VECTOR), FLAT)
         live = pixels.audited(data, sizes, FORM, b, q, y[None, :], x[None, :], pixel[None, :] < end)
         errors, extremes = pixels.compare(
-            data, sizes, FORM, b, q, y[None, :], x[None, :], nothing, pixels.no_extremes(nothing) if CAREFUL else extremes
+            data,
+            sizes,
+            FORM,
+            b,
+            q,
+            y[None, :],
+            x[None, :],
+            nothing,
+            pixels.no_extremes(nothing) if CAREFUL else extremes,
         )
         errors = tl.where(live, errors, 0)
-        member = pixels.member_at(data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[:, None], x[:, None])
+        member = pixels.member_at(
+            data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[:, None], x[:, None]
+        )
         inside = pixels.in_role(member, role, FORM)
         if CAREFUL:
             mark = tl.where(live & pixels.out_of_range(extremes, FORM), 1.0, 0.0)

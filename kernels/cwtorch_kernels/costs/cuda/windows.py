@@ -209,7 +209,10 @@ def _window(job: Job, data: Data) -> Window:
     packed = data.edited.dtype == data.images.dtype == torch.uint8 and as_they_are
     packed &= form.roles == "grid" and form.loss != "max" and form.channels <= 64  # or a lane's sum could overflow
     aligned = tuple(
-        packed and tensor is not None and strides.column == 1 and not any(each % 4 for each in (*strides[:4], tensor.data_ptr(), sizes.picture.width))
+        packed
+        and tensor is not None
+        and strides.column == 1
+        and not any(each % 4 for each in (*strides[:4], tensor.data_ptr(), sizes.picture.width))
         for tensor, strides in zip((data.edited, data.images, data.keep), sizes, strict=False)
     )
     ptx = gpu is not None and gpu.backend == "cuda"

@@ -59,7 +59,7 @@ def opened(pairs: Path, edits: Path | None, column: list[str] | None, **options:
         columns[field.strip()] = name.strip()
     found = Pairs(pairs, edits, columns=columns, **options)
     if found.ignored_columns:
-        typer.echo(f"Columns not used: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
+        typer.echo(f"Columns that the audit does not use: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
     return found
 
 

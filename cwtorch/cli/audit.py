@@ -7,7 +7,13 @@ import typer
 from typer import Option
 
 from cwtorch.cli import _scoring as shared
+from cwtorch.cli._flags import with_flags
 from cwtorch.errors import InputError
+
+METRICS = (
+    "Also measure psnr, mse or ssim outside the mask; or PIE-Bench's pie_psnr, pie_mse, pie_ssim, pie_lpips or "
+    "pie_structure."
+)
 
 
 def audit(
@@ -18,6 +24,7 @@ def audit(
     auditor: Annotated[Path | None, Option(help="A saved auditor, as `cwtorch calibrate` writes.")] = None,
     threshold: Annotated[float | None, Option(help="Without --auditor: the largest grade to accept.")] = None,
     fail_under: Annotated[float | None, Option(metavar="RATE", help="Exit with 1 if acceptance is lower.")] = None,
+    metrics: Annotated[list[str] | None, Option(help=METRICS, metavar="NAME,...")] = None,
     csv: shared.Csv = None,
     report: Annotated[bool, Option(help="Write report.html into the result folder.")] = True,
     worst: shared.Worst = 6,
@@ -72,7 +79,9 @@ def audit(
     feed = Feed(files, judge)
     with launched(out) as team:
         try:
-            summary = score_in_team(team, feed, out, device=device, workers=workers, restart=restart)
+            summary = score_in_team(
+                team, feed, out, metrics=metrics, device=device, workers=workers, restart=restart, worded=with_flags
+            )
         except KeyboardInterrupt:
             if team.rank == 0:
                 again = "the command again without --restart" if restart else "the same command again"

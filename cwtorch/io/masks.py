@@ -67,11 +67,13 @@ def _in_units(level: float, values: NDArray[Any], rounding: np.ufunc) -> NDArray
 
 
 def from_runs(text: str) -> Tensor:
-    """PIE-Bench's mask: pairs of start and length, from 0, in reading order."""
+    """PIE-Bench's mask: pairs of start and length, from 0, in reading order. Its outermost pixels are free too."""
     numbers = text.split()
     if len(numbers) % 2 or not all(map(str.isdecimal, numbers)):
         raise InputError("its mask is not a list of starts and lengths.")
-    flags = np.zeros(PIE_SIDE * PIE_SIDE, bool)
+    flags: NDArray[np.bool_] = np.zeros(PIE_SIDE * PIE_SIDE, bool)
     for start, length in zip(map(int, numbers[::2]), map(int, numbers[1::2]), strict=True):
         flags[start : start + length] = True
-    return torch.from_numpy(flags.reshape(PIE_SIDE, PIE_SIDE))
+    flags = flags.reshape(PIE_SIDE, PIE_SIDE)
+    flags[[0, -1]] = flags[:, [0, -1]] = True
+    return torch.from_numpy(flags)

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
 
 from cwtorch.errors import InputError
+from cwtorch.io.masks import PIE_SIDE
 
 Size = tuple[int, int]
 """Height and width."""
 SMALLEST_MULTIPLE, LARGEST_MULTIPLE = 8, 64
+PIE_PANELS = 4
 LEAST_KEPT = 0.75
 """A crop keeps at least this share of the source, since what it drops is not audited."""
 CROP_MARGIN = 0.98
@@ -68,6 +70,16 @@ class Geometry(NamedTuple):
 
 def stretch(size: Size) -> Geometry:
     return Geometry("stretch", size, size)
+
+
+def last_panel(output: Tensor) -> Tensor:
+    """The edit in an output (C,H,W) of a PIE-Bench editor: a strip of prompt, source, reconstruction and edit.
+
+    The official script takes the bottom-right 512² of whatever is not square. Panels of another size are taken whole.
+    """
+    height, width = size_of(output)
+    side = height if width in (height, PIE_PANELS * height) else PIE_SIDE
+    return output[:, -side:, -side:] if side <= min(height, width) else output
 
 
 def check_not_thumbnail(source: Size, edited: Size) -> None:

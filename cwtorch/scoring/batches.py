@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch.audit import Auditor, Reason, Roles, grid, regional_costs, scales
+from cwtorch.audit import Auditor, Reason, Roles, scales
+from cwtorch.errors import InputError
 from cwtorch.io.jpeg import Shape
 from cwtorch.scoring.feed import Pair, failed
+from cwtorch.scoring.metrics import Metrics
+from cwtorch.scoring.metrics.pixels import Images, rmse
 from cwtorch.scoring.pairs import JpegPair
-from cwtorch.scoring.results import Row
+from cwtorch.scoring.results import UNREADABLE, Row
 from cwtorch_kernels.planes import copy_into
 from cwtorch_kernels.scope.reference import FAINTEST_MARK
 
@@ -22,7 +26,6 @@ HELD_BYTES = 64 << 20
 """Bounds on one batch, and on all that wait to fill up. A single larger pair still goes through."""
 DEVICE_BYTES = 384 << 20
 """The bound on a batch of JPEG files once they are decoded: 256 pairs of 512². As files, it is 2 × BATCH_BYTES."""
-_WHOLE = grid(1)
 _CONVEX = ("parameters", "lower", "upper", "repair_lower")
 
 
@@ -137,7 +140,9 @@ def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
 
 
 @torch.no_grad()
-def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool = True) -> list[Row]:
+def judge(
+    auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool = True, metrics: Metrics | None = None
+) -> list[Row]:
     """The finished rows. A pair that the auditor cannot take gets the cause, and leaves the others alone.
 
     Without `sync`, the host waits for the device once, for all columns. The rows are the same.
@@ -145,16 +150,16 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
     if not batch.tensors:
         return batch.rows
     try:
-        columns = _columns(auditor, batch, diagnostics, sync)
+        columns = _columns(auditor, batch, diagnostics, sync, metrics)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         alone = len(batch.rows) == 1
         if isinstance(error, torch.AcceleratorError) or (alone and isinstance(error, torch.OutOfMemoryError)):
             raise  # the machine's fault, which a resumed run may not meet
         if alone:
-            return [failed(batch.rows[0], error)]
+            return [failed(batch.rows[0], error, _reason_for(error, auditor, batch))]
         columns = None  # the halves are tried once this traceback has let go of its memory
     if columns is None:
-        return [row for half in batch.halves() for row in judge(auditor, half, diagnostics, sync)]
+        return [row for half in batch.halves() for row in judge(auditor, half, diagnostics, sync, metrics)]
     rows = []
     for index, (start, values) in enumerate(zip(batch.rows, zip(*columns.values(), strict=True), strict=True)):
         row = start.copy()
@@ -162,7 +167,7 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
         row["audited"] *= row.pop("kept", 1)
         if not row["valid"]:
             if not sync and row["reason"] != Reason.NOTHING_TO_AUDIT.text:  # only `sync` gives a range's error
-                [row] = judge(auditor, batch.part(slice(index, index + 1)), diagnostics)
+                [row] = judge(auditor, batch.part(slice(index, index + 1)), diagnostics, metrics=metrics)
             else:  # these would depend on the other pairs of the batch, or mean nothing
                 row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
                 row.update(certificate=[], blocked=[])
@@ -170,7 +175,20 @@ def judge(auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool =
     return rows
 
 
-def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> dict[str, list[Any]]:
+def _reason_for(error: Exception, auditor: Auditor, pair: Batch) -> str:
+    """The auditor raises for a pair that does not suit its range. Without `sync`, it gives that as the reason."""
+    if isinstance(error, InputError):
+        with suppress(InputError):
+            source, edited, options = pair.call(auditor)
+            reason = Reason(int(auditor(source, edited, False, sync=False, **options).reason))
+            if reason in (Reason.OUT_OF_RANGE, Reason.RANGE_TOO_WIDE):
+                return reason.text
+    return UNREADABLE
+
+
+def _columns(
+    auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool, metrics: Metrics | None
+) -> dict[str, list[Any]]:
     source, edited, options = batch.call(auditor)
     sampling = not diagnostics and scales.are_fitted(auditor.loss)  # only a calibration does without diagnostics
     verdict = auditor(source, edited, diagnostics or sampling, sync=sync, **options)
@@ -178,7 +196,10 @@ def _columns(auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool) -> d
     names += ["reason", *_CONVEX, *(["patchwork", "certificate", "blocked"] if diagnostics else [])]
     fields = {name: values for name in names if (values := getattr(verdict, name, None)) is not None}
     if diagnostics and "source" in batch.tensors:
-        fields |= _changes(batch.tensors["source"], edited, options["free"], auditor.value_range)
+        images = Images(batch.tensors["source"], edited, _flags(options["free"]), auditor.value_range)
+        fields |= _changes(images)
+        if metrics is not None and metrics.names:
+            fields |= metrics(images)
     if not sync:
         fields = on_host(fields)
     columns: dict[str, list[Any]] = {
@@ -211,16 +232,14 @@ def _indices(flags: Tensor) -> list[list[int]]:
     return [found[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _changes(
-    source: Tensor, edited: Tensor, free: Tensor | None, value_range: tuple[float, float]
-) -> dict[str, Tensor]:
-    """RMS differences, as shares of the range, inside and outside the mask, or over all of an image without one."""
-
-    def change(ignored: Tensor | None) -> Tensor:
-        costs = regional_costs(edited, source[:, None], _WHOLE, "rmse", ignored, value_range, min_support=0, sync=False)
-        return costs.flatten()
-
+def _flags(free: Tensor | None) -> Tensor | None:
     if free is None:
-        return {"changed": change(None)}
-    free = free > FAINTEST_MARK if free.is_floating_point() else free
-    return {"changed": change(free.logical_not()), "changed_outside": change(free)}
+        return None
+    return free > FAINTEST_MARK if free.is_floating_point() else free.bool()
+
+
+def _changes(images: Images) -> dict[str, Tensor]:
+    """RMS differences, as shares of the range, inside and outside the mask, or over all of an image without one."""
+    if images.free is None:
+        return {"changed": rmse(images)}
+    return {"changed": rmse(images._replace(free=~images.free)), "changed_outside": rmse(images)}

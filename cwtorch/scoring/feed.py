@@ -1,8 +1,10 @@
 """Turns the items of any Dataset into arrays that an auditor takes, or into the reason why it cannot."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import islice
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from cwtorch import storage, tables
 from cwtorch.atlas.base import Range
-from cwtorch.audit import Auditor, Roles
+from cwtorch.audit import Auditor, Reason, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.checks import described
 from cwtorch.errors import InputError
@@ -21,9 +23,11 @@ from cwtorch.io import memory
 from cwtorch.io.depth import looks_narrower, with_white_marks
 from cwtorch.scoring.listing import TAGS, WITNESS
 from cwtorch.scoring.pairs import JpegPair, Pairs
-from cwtorch.scoring.results import Row
+from cwtorch.scoring.results import UNREADABLE, Row, extra_names
 
 _IMAGES = ("source", "edited", "witnesses")
+_FIELDS = frozenset((*_IMAGES, *TAGS, "coherent", "free", "mask", "labels", "roles", "resize", "kept"))
+_TRIED_ITEMS = 16
 _FORM = "Yield (source, edited), or a dict with 'source' and 'edited', as PIL images, tensors or arrays."
 
 
@@ -34,6 +38,10 @@ class Pair(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     roles: Roles | None = None
     jpegs: JpegPair | None = None
+
+
+class _NarrowDataError(InputError):
+    """16-bit files that use only their lowest bits."""
 
 
 class _InOrder:
@@ -76,6 +84,7 @@ class Feed:
         self.actions = auditor.atlas.actions
         self.indices = {action: index for index, action in enumerate(self.actions)}
         self._typed: dict[str, int] = {}
+        self._extra_names: dict[str, str] = {}
         if self.files is not None:
             self._check(self.files)
 
@@ -95,7 +104,9 @@ class Feed:
             try:
                 self._typed = {action: self._action(action) for action in filter(None, files.distinct("action"))}
             except InputError as error:
-                raise InputError(f"{error} If the column only labels pairs, pass --column group=action.") from error
+                raise InputError(
+                    f'{error} If the column only labels pairs, pass columns={{"group": "action"}}.'
+                ) from error
 
     def __len__(self) -> int:
         return len(self.items)
@@ -103,6 +114,29 @@ class Feed:
     def fingerprint(self) -> str:
         listing = self.files.fingerprint() if self.files is not None else None
         return storage.fingerprint({"listing": listing, "count": len(self), "version": self.version}, {})
+
+    def keep_extra_columns(self, metrics: Sequence[str]) -> list[str]:
+        """From now on rows hold the manifest's other columns, or a Dataset's other scalars. Gives their names there."""
+        labels = self._extra_keys() if self.files is None else self.files.extra_columns
+        self._extra_names = extra_names(labels, metrics)
+        return list(self._extra_names.values())
+
+    def _extra_keys(self) -> list[str]:
+        """Those of the first item that can be read. None stands for a scalar that this item lacks."""
+        for position in range(min(len(self), _TRIED_ITEMS)):
+            with suppress(Exception):  # its row will give the cause
+                item = _as_mapping(self.items[position])
+                keys = [key for key in item if isinstance(key, str) and key and key not in _FIELDS]
+                return [key for key in keys if item[key] is None or _is_scalar(item[key])]
+        return []
+
+    def check_sources(self) -> None:
+        """Refuse stored witnesses that come with no source, against which metrics are taken."""
+        if self._stored and (arrays := self.read(0).arrays) and "source" not in arrays:
+            raise InputError(
+                "metrics compare an edit with its source, and these pairs have only witnesses. "
+                "Yield dicts with 'source', 'witnesses' and 'edited', or leave metrics out."
+            )
 
     def stamp(self, position: int) -> int:
         """What `read` would put in the row's `stamp`."""
@@ -118,21 +152,31 @@ class Feed:
                 return self._read_item(row)
             row |= self.files.tags(position)
             row["stamp"] = self.files.stamp(position)  # first, so that a file which changes now is noticed later
-            item = self.files.encoded(position) if encoded else None
-            item = item or self.files[position]
+            if self._extra_names:
+                row |= {self._extra_names[label]: text for label, text in self.files.extras(position).items()}
+            try:
+                item = self.files.encoded(position) if encoded else None
+                item = item or self.files[position]
+            finally:
+                row["source_checksum"] = self.files.source_checksum(position)
             _note_resize(row, item)
             return Pair(row, self._suited(row, item, _arrays(item)), item.get("roles"), item.get("jpegs"))
         except Exception as error:  # one bad item must not end a run of a million
-            return Pair(failed(row, error), {})
+            reason = Reason.RANGE_TOO_WIDE.text if isinstance(error, _NarrowDataError) else UNREADABLE
+            return Pair(failed(row, error, reason), {})
 
     def _read_item(self, row: Row) -> Pair:
         item = _as_mapping(self.items[row["position"]])
         row |= {name: _text(item[name]) for name in TAGS if item.get(name) is not None}
+        row |= {name: _text(item[key]) for key, name in self._extra_names.items() if _is_scalar(item.get(key))}
         arrays, roles = _arrays(item), item.get("roles")
         if self.version is None:
             row["stamp"] = _checksum(row, arrays, roles)
         _note_resize(row, item)
-        return Pair(row, self._suited(row, item, self._channels_first(arrays)), roles)
+        arrays = self._channels_first(arrays)
+        if "source" in arrays:
+            row["source_checksum"] = zlib.crc32(np.ascontiguousarray(arrays["source"]).data)
+        return Pair(row, self._suited(row, item, arrays), roles)
 
     def _channels_first(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Images as NumPy and Pillow hold them, (H,W) or (H,W,C), as (C,H,W)."""
@@ -212,18 +256,18 @@ class Feed:
         if peak == min(int(image.min()) for image in images):  # one flat value, which no range can flatter
             return
         extent = f"reach only {peak}" if peak < 1 << 14 else f"are under {1 << 14} but for some bright marks"
-        example = "--value-range 0 4095" if self.files is not None else "Auditor(..., value_range=(0, 4095))"
-        raise InputError(
+        example = "value_range=(0, 4095)" if self.files is not None else "Auditor(..., value_range=(0, 4095))"
+        raise _NarrowDataError(
             f"its 16-bit values {extent}, so they are probably 12- or 14-bit data. "
             f"Give their range, as in {example}, or 0 to 65535 if the images are just dark."
         )
 
 
-def failed(row: Row, error: Exception) -> Row:
+def failed(row: Row, error: Exception, reason: str) -> Row:
     """The row of a pair that could not be audited."""
     cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
     text = cause.replace(" in pair 0", "").encode(errors="backslashreplace").decode()[:1000]
-    return {**row, "accepted": False, "valid": False, "patchwork": False, "reason": "unreadable", "error": text}
+    return {**row, "accepted": False, "valid": False, "patchwork": False, "reason": reason, "error": text}
 
 
 def _note_resize(row: Row, item: Mapping[str, Any]) -> None:
@@ -240,6 +284,10 @@ def _as_mapping(item: Any) -> Mapping[str, Any]:
     if "mask" in item and "free" not in item:
         raise InputError("the item has a 'mask', whose polarity is unknown. Call it 'free', with True on the edit.")
     return {"edited": item.get("coherent"), **item}
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | Real) or getattr(value, "shape", None) == ()
 
 
 def _text(value: Any) -> str:

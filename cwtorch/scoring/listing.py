@@ -26,6 +26,7 @@ _UNREADABLE = frozenset(("jxl", "exr", "dcm"))
 _LITTER = re.compile(r"\._.*|\.DS_Store|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 """What macOS and Windows leave in any folder."""
 _PARQUET = (".parquet", ".pq")
+_PIE_PROMPTS = ("original_prompt", "editing_prompt", "editing_instruction", "blended_word")
 
 
 @dataclass
@@ -41,7 +42,9 @@ class Listing:
     runs: bool = False
     """Whether `mask` holds PIE-Bench's starts and lengths, not paths."""
     ignored: list[str] = field(default_factory=list)
-    """Columns of the manifest that are not used."""
+    """Columns of the manifest that an audit does not use."""
+    extras: dict[str, pa.Array] = field(default_factory=dict)
+    """Those of them that hold text or numbers, by label."""
     skipped: list[str] = field(default_factory=list)
     """Absolute paths of the files in the folders that were not taken."""
 
@@ -159,7 +162,9 @@ def from_pie_bench(mapping: Path, edits: Path) -> Listing:
         "group": [str(entry.get("editing_type_id", "")) for entry in entries.values()],
     }
     roots = {"source": os.path.abspath(mapping.parent / "annotation_images"), "edited": os.path.abspath(edits)}
-    return Listing(_arrays(cells), roots, runs=True, skipped=skipped)
+    prompts = {name: [str(entry.get(name) or "") for entry in entries.values()] for name in _PIE_PROMPTS}
+    extras = _arrays({name: texts for name, texts in prompts.items() if any(texts)})
+    return Listing(_arrays(cells), roots, runs=True, extras=extras, skipped=skipped)
 
 
 def _refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
@@ -190,13 +195,26 @@ def _chosen(table: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
+def _extras(table: pd.DataFrame, labels: Iterable[str]) -> dict[str, pa.Array]:
+    """The columns of these labels. One that stands twice gets a number, as in pandas: `note`, `note.1`."""
+    wanted, extras = set(filter(None, labels)), {}
+    for place, label in enumerate(table.columns):
+        if label in wanted:
+            name, repeats = label, 0
+            while name in extras or (repeats and name in table.columns):
+                repeats += 1
+                name = f"{label}.{repeats}"
+            extras[name] = pa.array(table.iloc[:, place].to_numpy(object), pa.large_string())
+    return extras
+
+
 def _table(files: Sequence[Path], columns: Mapping[str, str]) -> tuple[pd.DataFrame, list[int]]:
     """The rows of all `files`, and how many each has."""
     required = [columns.get(name, name) for name in ("source", "edited")]
     try:
         parts = [tables.read_table(file, required) for file in files]
     except InputError as error:
-        hint = " Map a column with --column, as in --column edited=NAME." if "has no column" in str(error) else ""
+        hint = ' Map a column, as in columns={"edited": "NAME"}.' if "has no column" in str(error) else ""
         raise InputError(f"{error}{hint}") from error
     for file, part in zip(files, parts, strict=True):
         if list(part.columns) != list(parts[0].columns):
@@ -241,10 +259,12 @@ def from_manifest(path: Path, columns: Mapping[str, str]) -> Listing:
         raise InputError(f"{path} has no id in {tables.some_rows(ids[ids == ''])}. Give each pair its own id.")
     _refuse_duplicates(ids, path)
     cells["id"] = pa.array(ids.to_numpy(object), pa.large_string())
+    ignored = [label for label in table.columns if label not in chosen.values()]
     return Listing(
         cells,
         dict.fromkeys(cells.keys() - TAGS, os.path.abspath(files[0].parent)),
         Embedded(files, lengths, embedded) if embedded else None,
-        ignored=[label for label in table.columns if label not in chosen.values()],
+        ignored=ignored,
+        extras=_extras(table, (label for label in ignored if label not in binary)),
         skipped=skipped,
     )

@@ -51,6 +51,7 @@ class Pairs(Dataset[dict[str, Any]]):
         value_range: black and white in files of more than 8 bits, such as (0, 4095).
 
     Attributes:
+        extra_columns: the labels of the manifest's other columns, whose text a run keeps in its rows.
         skipped: the absolute paths of the files in the folders that were not taken as images.
 
     Raises:
@@ -78,27 +79,28 @@ class Pairs(Dataset[dict[str, Any]]):
         self._tags = [name for name in TAGS if name in found.cells]
         self.witness_names = tuple(name.removeprefix(WITNESS) for name in self._files if name.startswith(WITNESS))
         self.ignored_columns, self.has_labels = tuple(found.ignored), "labels" in found.cells
-        self.skipped = tuple(found.skipped)
+        self.skipped, self.extra_columns = tuple(found.skipped), tuple(found.extras)
+        self._last_source: tuple[int, int] | None = None
         self._last_row: tuple[int | None, dict[str, str | None]] = None, {}
         self._check_marks()
 
     def _check_marks(self) -> None:
         found, marks = self._listing, self.mask_marks
         if marks not in (None, *masks.MARKS):
-            raise InputError(f"mask_marks was {marks!r}. Pass the colour of the edited area: white, black or alpha.")
+            raise InputError(f"mask_marks= was {marks!r}. Pass the colour of the edited area: white, black or alpha.")
         if found.runs:
             if marks not in (None, "white"):
-                raise InputError("PIE-Bench's runs mark the edit themselves. Leave out --mask-marks.")
+                raise InputError("PIE-Bench's runs mark the edit themselves. Leave out mask_marks=.")
         elif marks is None and "mask" in found.cells:
             raise InputError(
                 "these pairs have masks, and masks come in both polarities. Give the colour of the edited area "
-                "with --mask-marks white, black or alpha (mask_marks= in Python)."
+                "with mask_marks= white, black or alpha."
             )
         elif marks is not None and "mask" not in found.cells:
             others = f" Unused columns: {', '.join(map(repr, found.ignored[:30]))}." if found.ignored else ""
             raise InputError(
-                f"--mask-marks is {marks}, but there are no masks. Pass --masks FOLDER, or map a manifest's "
-                f"column with --column mask=NAME.{others}"
+                f"mask_marks= was {marks}, but there are no masks. Pass masks=FOLDER, or map a manifest's "
+                f'column with columns={{"mask": "NAME"}}.{others}'
             )
 
     def __len__(self) -> int:
@@ -112,7 +114,7 @@ class Pairs(Dataset[dict[str, Any]]):
     def fingerprint(self) -> str:
         """A hash of the listing and of how files are read. It does not change when the folders move."""
         digest = hashlib.sha256(json.dumps([self.mask_marks, self.resize, self.value_range]).encode())
-        for name, cells in sorted(self._listing.cells.items()):
+        for name, cells in (*sorted(self._listing.cells.items()), *self._listing.extras.items()):
             for start in range(0, len(cells), 4096):
                 digest.update(json.dumps([name, cells[start : start + 4096].to_pylist()]).encode())
         return digest.hexdigest()
@@ -125,6 +127,23 @@ class Pairs(Dataset[dict[str, Any]]):
         """The text of a pair, which needs no file: `id`, and any of `action`, `unit` and `group`."""
         row = self._row(index)
         return {name: row[name] or None for name in self._tags}
+
+    def extras(self, index: int) -> dict[str, str | None]:
+        """The text of a pair in each of `extra_columns`."""
+        return {label: cells[index].as_py() or None for label, cells in self._listing.extras.items()}
+
+    def source_checksum(self, index: int) -> int | None:
+        """The CRC-32 of the source's file or embedded bytes, or None if they cannot be read.
+
+        Straight after the pair was read, it is of the bytes that were decoded, and the file is not opened again.
+        """
+        last, self._last_source = self._last_source, None
+        if last is not None and last[0] == index:
+            return last[1]
+        try:
+            return zlib.crc32(self._stored_bytes("source", cell)) if (cell := self._cell("source", index)) else None
+        except (OSError, ValueError):
+            return None
 
     def _row(self, index: int) -> dict[str, str | None]:
         """The last row is kept: a pair's tags, stamp and files are read in turn, and Arrow is slow to give one cell."""
@@ -164,16 +183,22 @@ class Pairs(Dataset[dict[str, Any]]):
         spellings = (root + each for each in (cell, normalize("NFC", cell), normalize("NFD", cell)))
         return next(filter(os.path.exists, spellings), root + cell)
 
-    def _bytes(self, name: str, cell: bytes | str) -> bytearray:
+    def _stored_bytes(self, name: str, cell: bytes | str) -> bytearray:
         return bytearray(cell) if isinstance(cell, bytes) else images.read_file(self._path(name, cell))
 
-    def _decode(self, name: str, cell: bytes | str | None) -> Tensor:
+    def _bytes(self, name: str, cell: bytes | str, index: int) -> bytearray:
+        data = self._stored_bytes(name, cell)
+        if name == "source":
+            self._last_source = index, zlib.crc32(data)
+        return data
+
+    def _decode(self, name: str, cell: bytes | str | None, index: int) -> Tensor:
         if name == "mask" and self._listing.runs:
             return masks.from_runs(str(cell))
         if not cell:
             raise InputError(f"this pair has no {name} file.")
         try:
-            data = self._bytes(name, cell)
+            data = self._bytes(name, cell, index)
             if name == "mask":
                 return masks.mask(data, str(self.mask_marks))
             return images.labels(data) if name == "labels" else images.image(data)
@@ -189,12 +214,14 @@ class Pairs(Dataset[dict[str, Any]]):
         files = {}
         for name in names:
             if (cell := self._cell(name, index)) is not None or name != "mask":
-                files[name] = self._decode(name, cell)
+                files[name] = self._decode(name, cell, index)
         return files
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         files = self._decoded(self._files, index)
+        if self._listing.runs:
+            files["edited"] = sizes.last_panel(files["edited"])
         shape, geometry = files["edited"].shape, None
         if {pixels.shape for pixels in files.values()} - {shape, shape[1:]}:
             geometry = self._align(files)
@@ -228,7 +255,7 @@ class Pairs(Dataset[dict[str, Any]]):
 
     def _jpeg(self, name: str, index: int) -> tuple[bytearray, jpeg.Shape] | None:
         try:
-            data = self._bytes(name, cell) if (cell := self._cell(name, index)) else bytearray()
+            data = self._bytes(name, cell, index) if (cell := self._cell(name, index)) else bytearray()
         except (OSError, ValueError):  # decoding on the host will give the cause
             return None
         return (data, shape) if (shape := jpeg.plain_shape(data)) else None
@@ -241,7 +268,7 @@ class Pairs(Dataset[dict[str, Any]]):
                 name, pixels = next(iter(others.items()))
                 raise InputError(
                     f"{name} is {pixels.shape[-1]}×{pixels.shape[-2]} and edited is {size[1]}×{size[0]}. "
-                    "Pass --resize to bring everything to the edit's size."
+                    "Pass resize=True to bring everything to the edit's size."
                 )
             geometry = sizes.stretch(size)
             if pictures := [pixels for pixels in others.values() if pixels.dim() == 3]:
@@ -261,9 +288,9 @@ def _list(paths: dict[str, Path], columns: Mapping[str, str] | None) -> listing.
         raise FileNotFoundError(f"there is no file or folder {first}.")
     folders, mapping = first.is_dir() and "edits" in paths, first.is_file() and first.suffix.lower() == ".json"
     if extras and not folders:
-        raise InputError(f"--{min(extras)} goes with two folders. A manifest names such files in a column.")
+        raise InputError(f"{min(extras)}=FOLDER goes with two folders. A manifest names such files in a column.")
     if columns and (folders or mapping):
-        raise InputError("--column maps the columns of a manifest, and these pairs have none. Leave it out.")
+        raise InputError("columns= maps the columns of a manifest, and these pairs have none. Leave it out.")
     if folders:
         fields = dict(zip(LOCATIONS, listing.IMAGES, strict=True))
         return listing.from_folders({fields[name]: path for name, path in paths.items()})

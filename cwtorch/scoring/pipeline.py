@@ -16,6 +16,7 @@ import torch
 from cwtorch.io.jpeg import Decoder
 from cwtorch.scoring.batches import Batch, judge, stacked
 from cwtorch.scoring.feed import Feed
+from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.results import Row
 
 THREADS = 3
@@ -35,9 +36,12 @@ class Pipeline:
     fills the GPU by itself, and the tensors that an auditor keeps between calls are then ready for every thread.
     """
 
-    def __init__(self, feed: Feed, device: torch.device, decoder: Decoder | None, diagnostics: bool) -> None:
+    def __init__(
+        self, feed: Feed, device: torch.device, decoder: Decoder | None, diagnostics: bool, metrics: Metrics | None
+    ) -> None:
         self._feed, self._device, self._decoder, self._diagnostics = feed, device, decoder, diagnostics
         self._audit_stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._metrics = metrics
         self._own = threading.local()
 
     def audit_now(self, batch: Batch) -> list[Row]:
@@ -71,7 +75,8 @@ class Pipeline:
         if (ready := self._on_device(batch)) is not None:
             # `judge` waits for its results, so `ready` outlives every kernel that reads it.
             with _on(self._audit_stream):
-                return _Outcome(judge(self._feed.auditor, ready, self._diagnostics, sync=False), [])
+                rows = judge(self._feed.auditor, ready, self._diagnostics, sync=False, metrics=self._metrics)
+            return _Outcome(rows, [])
         if len(batch.rows) == 1:
             return _Outcome([], [batch.rows[0]["position"]])
         first, second = map(self._audit, batch.halves())

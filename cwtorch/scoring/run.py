@@ -22,6 +22,7 @@ from cwtorch.scoring.batches import stacked
 from cwtorch.scoring.beginning import ELSEWHERE, begin, same_run
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.interrupts import interruptible
+from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import Folder, Row, writing
 from cwtorch.scoring.summary import Summary, first_few, summarize
@@ -33,6 +34,7 @@ def score(
     auditor: Auditor,
     out: PathLike,
     *,
+    metrics: str | Iterable[str] | None = None,
     device: str | torch.device | None = None,
     workers: int | None = None,
     part_size: int | None = None,
@@ -48,6 +50,9 @@ def score(
     Args:
         pairs: a `Pairs`, the path of a manifest, or any Dataset of `(source, edited)` or of dicts with `source` and
             `edited`, and optionally `id`, `free`, `labels` or `roles`, `witnesses`, `action`, `unit` and `group`.
+            A manifest's other columns, and the other scalars of a Dataset's first item, become columns of text.
+        metrics: further columns, from "psnr", "mse" and "ssim" over the protected pixels, and PIE-Bench's "pie_psnr",
+            "pie_mse", "pie_ssim", "pie_lpips" and "pie_structure".
         device: by default a GPU, if there is one.
         workers: processes that read pairs. By default as many as help for `Pairs`, and none for other Datasets.
         part_size: rows in each Parquet part of a new run. A killed run loses only its unfinished parts.
@@ -58,12 +63,12 @@ def score(
 
     Raises:
         InputError: `out` holds results of another auditor or other input, or another file under a name that the
-            run needs. It is left as it was.
+            run needs; or a metric's network cannot be loaded. `out` is left as it was.
     """
     feed = Feed(pairs, auditor, version)
     with launched(Path(out), shard) as team:
         options: dict[str, Any] = {"device": device, "workers": workers, "part_size": part_size}
-        return score_in_team(team, feed, Path(out), restart=restart, progress=progress, **options)
+        return score_in_team(team, feed, Path(out), metrics=metrics, restart=restart, progress=progress, **options)
 
 
 def score_in_team(
@@ -71,16 +76,23 @@ def score_in_team(
     feed: Feed,
     out: Path,
     *,
+    metrics: str | Iterable[str] | None,
     device: str | torch.device | None,
     workers: int | None,
     restart: bool,
     part_size: int | None = None,
     progress: bool = True,
+    worded: Callable[[str], str] = str,
 ) -> Summary:
-    """`score`, for a caller that needs to know afterwards whether it leads the team."""
+    """`score`, for a caller that needs to know afterwards whether it leads the team.
+
+    Args:
+        worded: rewrites each row's error for those who will read it.
+    """
     chosen, show = stream.chosen_device(device), progress and team.rank == 0
     workers = None if workers is None else whole_number("workers", workers, 0)  # before a restart discards anything
-    run = _planned(feed, out, part_size, team.size, chosen)
+    measured = Metrics(metrics, chosen)
+    run = _planned(feed, out, measured.names, part_size=part_size, processes=team.size, device=chosen)
     finished: list[int] = team.once(lambda: begin(out, run, feed.auditor, restart))
     written: list[int] = []
 
@@ -97,7 +109,9 @@ def score_in_team(
         title = "Auditing" if team.size == 1 else f"Auditing ({len(shares)} of {team.size} shares)"
         done = folder.pairs_in(finished) if team.size == 1 else 0
         with stream.progress_bar(show, title, done + folder.pairs_in(mine), done) as bar:
-            _audit(folder, feed, mine, device=chosen, workers=workers, advance=bar.advance)
+            _audit(
+                folder, feed, mine, metrics=measured, device=chosen, workers=workers, worded=worded, advance=bar.advance
+            )
         written.extend(mine)
         if (
             0 in shares
@@ -119,8 +133,10 @@ def _audit(
     feed: Feed,
     parts: list[int],
     *,
+    metrics: Metrics,
     device: torch.device,
     workers: int | None,
+    worded: Callable[[str], str],
     advance: Callable[[int], None],
 ) -> None:
     """Write each of `parts` once all its rows are in. `advance` is told the number of pairs in each batch."""
@@ -128,11 +144,13 @@ def _audit(
     waiting: dict[int, list[Row]] = defaultdict(list)
     ids: set[str] = set()
     with interruptible() as check_interrupt:
-        for rows in stream.rows(feed, positions, device, workers):
+        for rows in stream.rows(feed, positions, device, workers, metrics=metrics):
             check_interrupt()
             if feed.files is None:
                 _claim(ids, (row["id"] for row in rows if "error" not in row))
             for row in rows:
+                if "error" in row:
+                    row["error"] = worded(row["error"])
                 part = row["position"] // folder.run.part_size
                 waiting[part].append(row)
                 if len(waiting[part]) == len(folder.positions(part)):
@@ -147,10 +165,14 @@ def _claim(ids: set[str], new: Iterable[str]) -> None:
         ids.add(each)
 
 
-def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, device: torch.device) -> Run:
+def _planned(
+    feed: Feed, out: Path, metrics: list[str], *, part_size: int | None, processes: int, device: torch.device
+) -> Run:
     auditor, files = feed.auditor, feed.files
     if auditor.threshold is None:
         raise InputError("this auditor has no threshold. Calibrate it first, or pass threshold=.")
+    if metrics:
+        feed.check_sources()
     size = min(max(-(-len(feed) // (8 * processes)), 16), 1024) if part_size is None else part_size
     where = None
     if files is not None:  # relative, so that the results and the images can move together
@@ -174,6 +196,8 @@ def _planned(feed: Feed, out: Path, part_size: int | None, processes: int, devic
         probe=_probe(feed, device) if auditor.runs_user_code else None,
         id=secrets.token_hex(8),
         skipped=[] if files is None else [_relative(file, out) for file in files.skipped],
+        metrics=metrics,
+        extra_columns=feed.keep_extra_columns(metrics),
     )
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from cwtorch.io import jpeg
 from cwtorch.scoring import pipeline
 from cwtorch.scoring.batches import Batch, judge, stacked
 from cwtorch.scoring.feed import Feed, Pair
+from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.results import Row
 from cwtorch.scoring.team import local_rank, local_size
 
@@ -66,25 +67,24 @@ def _default_workers(feed: Feed, positions: NDArray[np.int64], first: Pair) -> i
 
 
 class _Work(IterableDataset[Batch]):
-    """On the CPU a worker audits what it decoded, so no image leaves it. Otherwise it sends its batches on."""
+    """A worker that can `audit` does so with what it decoded, and no image leaves it. Others send their batches on."""
 
     def __init__(
-        self, feed: Feed, positions: NDArray[np.int64], on_cpu: bool, diagnostics: bool, encoded: bool = False
+        self, feed: Feed, positions: NDArray[np.int64], audit: Callable[[Batch], list[Row]] | None, encoded: bool
     ) -> None:
-        self.feed, self.positions, self.on_cpu, self.diagnostics = feed, positions, on_cpu, diagnostics
-        self.encoded = encoded
+        self.feed, self.positions, self.audit, self.encoded = feed, positions, audit, encoded
 
     def __iter__(self) -> Iterator[Batch]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
-        turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None or not self.on_cpu else 2)
+        turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None or self.audit is None else 2)
         strips = np.array_split(self.positions, turns * workers)[worker::workers]
         read = partial(self.feed.read, encoded=self.encoded)
         # The memory of a batch is used again for the next, so it is copied now, straight to where it is sent from.
         copied = Tensor.clone if info is None else Tensor.share_memory_
         for batch in stacked(map(read, strip.tolist()) for strip in strips):
-            if self.on_cpu:
-                yield Batch(judge(self.feed.auditor, batch, self.diagnostics), {})
+            if self.audit is not None:
+                yield Batch(self.audit(batch), {})
             else:
                 yield batch._replace(tensors={name: copied(tensor) for name, tensor in batch.tensors.items()})
 
@@ -95,7 +95,12 @@ def is_pipelined(device: torch.device) -> bool:
 
 
 def rows(
-    feed: Feed, positions: NDArray[np.int64], device: torch.device, workers: int | None, diagnostics: bool = True
+    feed: Feed,
+    positions: NDArray[np.int64],
+    device: torch.device,
+    workers: int | None,
+    diagnostics: bool = True,
+    metrics: Metrics | None = None,
 ) -> Iterator[list[Row]]:
     """The rows of `positions`, a batch at a time and roughly in order."""
     workers = None if workers is None else whole_number("workers", workers, 0)
@@ -103,16 +108,17 @@ def rows(
         return
     pipelined = is_pipelined(device)
     decoder = jpeg.decoder_for(device) if pipelined and feed.files is not None else None
-    stages = pipeline.Pipeline(feed, device, decoder, diagnostics)
+    stages = pipeline.Pipeline(feed, device, decoder, diagnostics, metrics)
+    audit = None if pipelined else partial(judge, feed.auditor, diagnostics=diagnostics, metrics=metrics)
     # The first pair loads the kernels, which forked workers then inherit.
     first = feed.read(int(positions[0]), encoded=decoder is not None)
     batch = next(stacked([[first]]))
-    yield stages.audit_now(batch) if pipelined else judge(feed.auditor, batch, diagnostics)
+    yield (audit or stages.audit_now)(batch)
     if workers is None:
         workers = _default_workers(feed, positions[1:], first)
     del first, batch
     loader = DataLoader(
-        _Work(feed, positions[1:], not pipelined, diagnostics, encoded=decoder is not None),
+        _Work(feed, positions[1:], audit, encoded=decoder is not None),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cwtorch_kernels.jit import kernel
@@ -12,8 +13,9 @@ def copy_into(target: NDArray[Any], array: NDArray[Any]) -> None:
 
     NumPy moves interleaved bytes one at a time, which takes a quarter as long as decoding them from JPEG.
     """
-    if array.ndim == 3 and len(array) == 3 and array.strides == (1, 3 * array.shape[2], 3):
-        _split_channels(array.transpose(1, 2, 0).reshape(-1), *target.reshape(3, -1))
+    if array.ndim == 3 and len(array) == 3 and array.strides[::2] == (1, 3):
+        pixels = np.ascontiguousarray(array.transpose(1, 2, 0))  # which copies only a crop, a row at a time
+        _split_channels(pixels.reshape(-1), *target.reshape(3, -1))
     else:
         target[...] = array
 

@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 import cwtorch as cw
+from cwtorch.scoring import stream
 
 
 @pytest.fixture
@@ -53,6 +54,20 @@ def folders(tmp_path, save, noise):
         return tmp_path / "sources", tmp_path / "edits"
 
     return make
+
+
+@pytest.fixture
+def both(tmp_path, monkeypatch, device):
+    """The rows of the CPU's route, and those of the GPU's."""
+
+    def run(pairs, auditor, metrics=None, **options):
+        cw.scoring.score(pairs, auditor, tmp_path / "host", metrics=metrics, device="cpu", workers=0)
+        with monkeypatch.context() as patch:
+            patch.setattr(stream, "is_pipelined", lambda device: True)
+            cw.scoring.score(pairs, auditor, tmp_path / "device", metrics=metrics, device=device, **options)
+        return cw.scoring.read_results(tmp_path / "host"), cw.scoring.read_results(tmp_path / "device")
+
+    return run
 
 
 @pytest.fixture

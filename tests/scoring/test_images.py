@@ -148,7 +148,7 @@ def test_marked_scans_in_files_and_datasets(save, auditor, tmp_path):
         cw.scoring.score(pairs, auditor, tmp_path / name)
         rows = cw.scoring.read_results(tmp_path / name)
         assert rows.accepted.tolist() == [False, True, True] and "bright marks" in rows.error[0]
-        assert rows.reason[0] == "unreadable"
+        assert rows.reason[0] == "range too wide"
     cw.scoring.score(cw.scoring.Pairs(tmp_path / "a", tmp_path / "b", value_range=(0, 4095)), auditor, tmp_path / "12")
     before, after = (image.clip(0, 4095) / 4095 for image in items[0])
     grade = ((after - before) ** 2).reshape(2, 48, 2, 48).mean((1, 3)).max() ** 0.5

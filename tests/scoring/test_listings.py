@@ -140,7 +140,8 @@ def test_pie_bench(save, audit, tmp_path):
     (tmp_path / "twice.json").write_text(json.dumps(mapping).replace("000000000008", "000000000007"))
     with pytest.raises(cw.InputError, match="duplicate id"):
         cw.scoring.Pairs(tmp_path / "twice.json", tmp_path / "mine")
-    assert rows.audited.iloc[0] == 1 - 22 / 512**2 and rows.changed.iloc[0] == 1 and set(rows.group) == {"0"}
+    assert rows.audited.iloc[0] == (510**2 - 10) / 512**2 and set(rows.group) == {"0"}
+    assert rows.changed.iloc[0] ** 2 == pytest.approx(22 / (4 * 511 + 10))  # the border is part of the mask
 
 
 def test_stored_witnesses_actions_and_labels(save, cli, audit, tmp_path):

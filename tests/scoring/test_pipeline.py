@@ -13,7 +13,7 @@ from PIL import Image
 import cwtorch as cw
 from cwtorch.demo import PHOTOGRAPHS
 from cwtorch.io import images, jpeg
-from cwtorch.scoring import batches, pipeline, stream
+from cwtorch.scoring import batches, pipeline
 
 
 def photograph(index=0, size=(48, 40)):
@@ -57,20 +57,6 @@ FOR_THE_HOST = {
 }
 BAD_TABLE = WHOLE.replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xff")
 """Only a decoder finds out that it is damaged."""
-
-
-@pytest.fixture
-def both(tmp_path, monkeypatch, device):
-    """The rows of the CPU's route, and those of the GPU's."""
-
-    def run(pairs, auditor, **options):
-        cw.scoring.score(pairs, auditor, tmp_path / "host", device="cpu", workers=0)
-        with monkeypatch.context() as patch:
-            patch.setattr(stream, "is_pipelined", lambda device: True)
-            cw.scoring.score(pairs, auditor, tmp_path / "device", device=device, **options)
-        return cw.scoring.read_results(tmp_path / "host"), cw.scoring.read_results(tmp_path / "device")
-
-    return run
 
 
 def write(folder, files):
@@ -156,7 +142,8 @@ def test_invalid_pairs_get_the_same_rows_without_waiting(both, atlas):
     edited[2], edited[3, 0, 0, 0], edited[6], free[4], free[6] = 200, torch.nan, 200, True, True
     items = [{"source": a, "edited": b, "free": c} for a, b, c in zip(source, edited, free, strict=True)]
     host, ours = both(items, cw.Auditor(atlas, cw.grid(2, 2), threshold=0.02))
-    assert host.reason[:6].fillna("").tolist() == ["", "", "unreadable", "not finite", "nothing to audit", ""]
+    assert host.reason[:6].fillna("").tolist() == ["", "", "out of range", "not finite", "nothing to audit", ""]
+    assert host.reason[7] == "range too wide"
     assert "values from 200" in host.error[2] and "divided by 255 twice" in host.error[7]
     columns = ["accepted", "valid", "reason", "error", "witness", "audited", "blocked"]
     pd.testing.assert_frame_equal(ours[columns], host[columns])

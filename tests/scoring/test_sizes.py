@@ -88,7 +88,7 @@ def test_a_crop_cannot_drop_more_than_a_rounding(scored, box):
 
 def test_sizes_must_agree_unless_a_resize_is_asked_for(scored):
     row, _ = scored(resize=False, source=PHOTOGRAPH, edited=PHOTOGRAPH.resize((208, 136)))
-    assert "211×141 and edited is 208×136. Pass --resize" in row.error
+    assert "211×141 and edited is 208×136. Pass resize=True" in row.error
     row, _ = scored(source=PHOTOGRAPH, edited=PHOTOGRAPH)
     assert row.accepted and row.isna()["resize"]
 

@@ -37,7 +37,7 @@ Resize = Annotated[bool, _reading("Stretch or crop a pair's other files to the s
 ValueRange = Annotated[tuple[float, float] | None, _reading("Black and white in 16-bit files.", "LOW HIGH")]
 AtlasSpec = Annotated[str | None, _design(f"The witnesses: {ATLASES}.", "identity")]
 Grid = Annotated[str | None, _design("The protected regions, as ROWSxCOLUMNS.", "4x4")]
-Loss = Annotated[str | None, _design("rmse, mae, max, or dssim (structural dissimilarity).", "rmse")]
+Loss = Annotated[str | None, _design("rmse, mae, max, dssim (structural dissimilarity), or features:MODEL.", "rmse")]
 Exceptions = Annotated[int | None, _design("Regions that may fail.", "0")]
 FreeMargin = Annotated[int | None, _design("Pixels by which masks are grown.", "0")]
 Border = Annotated[str | None, _design("What warps bring in from outside: ignore, or fill with black.", "ignore")]
@@ -59,7 +59,7 @@ def opened(pairs: Path, edits: Path | None, column: list[str] | None, **options:
         columns[field.strip()] = name.strip()
     found = Pairs(pairs, edits, columns=columns, **options)
     if found.ignored_columns:
-        typer.echo(f"Columns not used: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
+        typer.echo(f"Columns that the audit does not use: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
     return found
 
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cwtorch as cw
 from cwtorch.audit.evaluate import pruned
 from cwtorch.training import AuditMetric, WitnessLoss
-from cwtorch_kernels import dispatch
+from cwtorch_kernels import dispatch, selfcheck
 
 triton = pytest.importorskip("triton")
 from benchmarks.absent_gpu import AbsentGPU  # noqa: E402
@@ -107,6 +107,18 @@ def test_a_repeated_launch_gets_what_its_kernel_was_compiled_for(gpu):
         specialised[kernel].add(str(bind(*arguments)[1]))
     assert len(specialised) < len(gpu.launches) / 4
     assert [kernel.name for kernel, forms in specialised.items() if len(forms) > 1] == []
+
+
+def test_the_dispatcher_reaches_the_same_kernels():
+    """Autograd and `torch.compile` call an op through it, and it passes some constants by position."""
+    problems = {problem.op: problem for problem in selfcheck.problems()}
+    with AbsentGPU().as_backend() as gpu:
+        for op, problem in problems.items():
+            problem.on("cuda", torch.device("cpu"))
+            direct, gpu.launches = [launch.kernel.name for launch in gpu.launches], []
+            op._dispatched(*(each if each is None else each.clone() for each in problem.tensors), **problem.constants)
+            assert [launch.kernel.name for launch in gpu.launches] == direct, problem.name
+            gpu.launches.clear()
 
 
 def test_later_launches_skip_the_jit_and_follow_the_current_stream(gpu, monkeypatch):

@@ -36,7 +36,7 @@ def prepare_label_boxes(labels: Tensor, count: int) -> Callable[..., Tensor]:
         enclose, (triton.cdiv(size, BLOCK),), size=size, count=count, height=height, width=width, BLOCK=BLOCK
     )
 
-    def launch(labels: Tensor) -> Tensor:
+    def launch(labels: Tensor, *_: object) -> Tensor:
         boxes = blank(labels, count)
         run(labels.contiguous(), boxes)
         return boxes

@@ -119,7 +119,9 @@ def prepare_gram(
         num_warps=8,
     )
 
-    def launch(edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None) -> Tensor:
+    def launch(
+        edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, *_: object
+    ) -> Tensor:
         out = new_out()
         run(edited, basis, members, boxes.contiguous(), keep, out)
         return out

@@ -38,7 +38,7 @@ from cwtorch_kernels.select.cuda_tables import (
     witnesses_from,
 )
 
-LOG_CAUTION = tl.constexpr(math.log2(reference.CAUTION))
+LOG_CAUTION, ALIKE = tl.constexpr(math.log2(reference.CAUTION)), tl.constexpr(reference.ALIKE)
 
 
 @triton.jit
@@ -142,15 +142,17 @@ def plan_pairs(
             if LAST:
                 in_full |= rivals | ((ceilings > local) & (bounds < ceilings))
             else:
-                in_full |= (rivals & (q == repair_leader)) | ((ceilings >= local) & (q == floor_leaders))
+                in_full |= (asked & (q == repair_leader)) | ((ceilings >= local) & (q == floor_leaders))
 
         asking = tl.zeros(bounds.shape, tl.int32)
         if not LAST:
-            bars = tl.where(estimates >= tolerant(estimates, exceptions), tl.maximum(bar, asked_bar), -1)
+            likely, mean = tolerant(estimates, exceptions), tl.sum(estimates, 2, keep_dims=True) / roles
+            in_full |= sound & (likely < tl.minimum(mean, grade) * ALIKE)
+            bars = tl.where(estimates >= likely, tl.maximum(bar, asked_bar), -1)
             if DIAGNOSTICS:
                 spared = tl.maximum(tl.minimum(tl.max(fewest), roles) - 1, 0)
                 bars = tl.where(rivals & (estimates >= tolerant(estimates, spared)), tl.maximum(bars, limit), bars)
-                bars = tl.where(floors >= local, tl.maximum(bars, floors), bars)
+                bars = tl.where((floors >= local) & (ceilings < INF), tl.maximum(bars, floors), bars)
             doublings = POWER * tl.log2(estimates.to(tl.float32) / bars.to(tl.float32)) - LOG_CAUTION
             doublings = tl.minimum(tl.where(doublings > 0, doublings, 0), 7).to(tl.int32)
             asking = tl.where(bounds <= bars, tl.minimum((asking + 1) << doublings, step // 2), 0)

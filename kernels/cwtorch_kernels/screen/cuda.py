@@ -1,6 +1,7 @@
 """The Triton kernel for the all-pairs screen. One program takes a source and a tile of candidates."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -84,7 +85,8 @@ def prepare_screen(
     members: Tensor,
     boxes: Tensor,
     keep: Tensor | None,
-    *_: Tensor,
+    limits: Tensor,
+    order: Tensor,
     loss: str,
     exceptions: int,
 ) -> Callable[..., Tensor]:
@@ -113,9 +115,9 @@ def prepare_screen(
     )
     new_states = allocator(witnesses, (sources, len(candidates)), torch.uint8)
 
-    def launch(*tensors: Tensor | None) -> Tensor:
+    def launch(*arguments: Any) -> Tensor:
         states = new_states()
-        run(*(None if each is None else each.contiguous() for each in tensors), states)
+        run(*(None if each is None else each.contiguous() for each in arguments[:7]), states)
         return states
 
     return launch

@@ -197,7 +197,8 @@ def prepare_dissimilarity(
     passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns)]
     new_planes = allocator(norms, (4 * edited.numel(),))
 
-    def launch(*images: Tensor) -> Tensor:
+    def launch(edited: Tensor, witnesses: Tensor, norms: Tensor, *_: object) -> Tensor:
+        images = edited, witnesses, norms
         out, planes = reference.allocate(*images), new_planes()
         for rows, columns in zip(*passes, strict=True):
             rows(images, None, planes)
@@ -213,8 +214,9 @@ def prepare_dissimilarity_backward(
     passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns) * 2]
     new_planes = allocator(norms, (4 * edited.numel(),))
 
-    def launch(slopes: Tensor, *images: Tensor) -> tuple[Tensor, Tensor]:
-        to_edit, to_witnesses = reference.allocate_backward(slopes, images[0], images[1], both_sides)
+    def launch(slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        images = edited, witnesses, norms
+        to_edit, to_witnesses = reference.allocate_backward(slopes, edited, witnesses, both_sides)
         slopes, planes, pulls = slopes.contiguous(), new_planes(), new_planes()
         for rows, columns, pulled_rows, pulled_columns in zip(*passes, strict=True):
             rows(images, None, planes)

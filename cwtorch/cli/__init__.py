@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from cwtorch.cli import audit, bounds, calibrate, check, counterfactual, demo, report
+from cwtorch.cli import audit, bounds, calibrate, check, compare, counterfactual, demo, report
 from cwtorch.cli._flags import with_flags
 from cwtorch.errors import InputError, SolverError
 
@@ -21,6 +21,7 @@ for _command in (
     audit.audit,
     calibrate.calibrate,
     report.report,
+    compare.compare,
     bounds.bounds,
     counterfactual.counterfactual,
     check.check,

@@ -41,6 +41,14 @@ class Histogram(NamedTuple):
     line: float | None
 
 
+def log_ticks(low: float, high: float) -> list[tuple[float, str]]:
+    """Places and labels of round numbers on an axis from 10^low to 10^high."""
+    marks = (1,) if high - low > 3 else (1, 3) if high - low > 1.5 else (1, 2, 3, 5)
+    values = [mark * 10.0**power for power in range(math.floor(low), math.ceil(high)) for mark in marks]
+    ticks = [((math.log10(value) - low) / (high - low), f"{value:.3g}") for value in values]
+    return [tick for tick in ticks if 0.02 < tick[0] < 0.98]
+
+
 def _log_histogram(series: list[Spread], line: float | None) -> Histogram | None:
     """The occupied range, merged into few bars so that the middle edge, where `line` is, stays an edge."""
     counts, edges = np.stack([each.counts for each in series], 1), series[0].edges
@@ -56,12 +64,9 @@ def _log_histogram(series: list[Spread], line: float | None) -> Histogram | None
     spans = [f"{low:.3g} to {high:.3g}" for low, high in pairwise(bounds)]
     spans[0] = f"up to {bounds[1]:.3g}"
     low, high = np.log10(bounds[[0, -1]])
-    marks = (1,) if high - low > 3 else (1, 3) if high - low > 1.5 else (1, 2, 3, 5)
-    values = [mark * 10.0**power for power in range(math.floor(low), math.ceil(high)) for mark in marks]
-    ticks = [((math.log10(value) - low) / (high - low), f"{value:.3g}") for value in values]
     place = (pivot - cuts[0]) / (cuts[-1] - cuts[0]) if line and math.isfinite(line) else None
     bars = list(zip(spans, np.diff(below, axis=0).tolist(), strict=True))
-    return Histogram(bars, [tick for tick in ticks if 0.02 < tick[0] < 0.98], place)
+    return Histogram(bars, log_ticks(low, high), place)
 
 
 def _share_histogram(spread: Spread) -> Histogram | None:

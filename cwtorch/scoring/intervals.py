@@ -14,7 +14,7 @@ import numpy as np
 from cwtorch.bounds.calibration import clopper_pearson
 
 TAIL = 0.025
-_HALVINGS = 40
+_HALVINGS = 30
 
 
 class Rate(NamedTuple):

@@ -182,8 +182,10 @@ class Folder:
         return [part for part in files if part in self.parts]
 
     def write(self, part: int, rows: list[Row]) -> None:
-        schema = self.schema.with_metadata({**self.marks, b"checksum": outputs.BLANK_SEAL.encode()})
-        table = pa.Table.from_pylist(sorted(rows, key=lambda row: row["position"]), schema)
+        self.write_table(part, pa.Table.from_pylist(sorted(rows, key=lambda row: row["position"]), self.schema))
+
+    def write_table(self, part: int, table: pa.Table) -> None:
+        table = table.replace_schema_metadata({**self.marks, b"checksum": outputs.BLANK_SEAL.encode()})
         with writing(self.file(part)) as draft:
             pq.write_table(table, draft)
             draft.write_bytes(outputs.sealed(draft.read_bytes()))

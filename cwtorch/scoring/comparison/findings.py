@@ -50,6 +50,10 @@ def _points(share: float) -> str:
     return f"{100 * share:+{'.1f' if abs(share) >= 0.001 else '.1g'}}%" if share else "0.0%"
 
 
+def _pairs(count: int) -> str:
+    return "1 pair" if count == 1 else f"{count:,} pairs"
+
+
 def heading(metric: str) -> str:
     return f"{metric} {'↑' if scale_of(metric).higher_is_better else '↓'}"
 
@@ -97,7 +101,7 @@ class Findings:
     def headline(self) -> str:
         editors = f"{len(self.editors)} editor{'s' if len(self.editors) > 1 else ''}"
         units = f" in {self.units:,} units" if self.units != self.count else ""
-        return f"{editors} on {self.count:,} pair{'' if self.count == 1 else 's'}{units}; threshold {self.run.threshold:.3g}"
+        return f"{editors} on {_pairs(self.count)}{units}; threshold {self.run.threshold:.3g}"
 
     @property
     def remarks(self) -> list[str]:
@@ -108,8 +112,6 @@ class Findings:
                 "No edit is accepted, so the ranking is by mean grade. An editor's median grade is the threshold "
                 "that would accept half of its edits."
             )
-        if self.ranking["unchanged"].any():
-            found.append("An unchanged edit did nothing to its source, which an audit alone does not reject.")
         return found + self.notes
 
     def _column(self, group: str, metric: str) -> list[Cell]:
@@ -126,7 +128,7 @@ class Findings:
     def group_sheet(self, group: str) -> Sheet:
         columns = [self._column(group, metric) for metric in self.metrics]
         count = self.means[self.editors[0], group, "acceptance"][3]
-        title = f"{self.by} {group}: {count:,} pair{'' if count == 1 else 's'}"
+        title = f"{self.by} {group}: {_pairs(count)}"
         rows = [(editor, list(cells)) for editor, *cells in zip(self.editors, *columns, strict=True)]
         return Sheet(title, "editor", list(map(heading, self.metrics)), rows)
 

@@ -15,7 +15,6 @@ from cwtorch.scoring.comparison.joining import UNKNOWN, Codes, Joined
 from cwtorch.scoring.comparison.scores import Metric, Scores
 from cwtorch.scoring.intervals import TAIL, rate
 from cwtorch.scoring.scales import scale_of
-from cwtorch.scoring.summary import UNCHANGED
 
 ALL, UNLABELLED, MOST_GROUPS = "all", "(none)", 1000
 TABLE_COLUMNS = ["editor", "group", "metric", "mean", "lower", "upper", "count"]
@@ -98,7 +97,7 @@ def pairs_of(scores: Scores, codes: Codes) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=PAIRS_COLUMNS).astype(dict.fromkeys(PAIRS_COLUMNS[3:], float))
 
 
-def ranking_of(joined: Joined, scores: Scores, table: pd.DataFrame) -> pd.DataFrame:
+def ranking_of(scores: Scores, table: pd.DataFrame) -> pd.DataFrame:
     """By acceptance, and then by mean grade, which still tells editors apart when none is accepted."""
     pooled = table[table["group"] == ALL].pivot(index="editor", columns="metric", values="mean").loc[scores.names]
     grades = scores.grades[:, scores.rated]
@@ -109,7 +108,7 @@ def ranking_of(joined: Joined, scores: Scores, table: pd.DataFrame) -> pd.DataFr
             "grade": pooled["grade"].to_numpy(),
             "median_grade": np.quantile(grades, 0.5, axis=1, method="inverted_cdf") if grades.size else math.nan,
             "no_result": (scores.rated & ~scores.valid).sum(1),
-            "unchanged": (scores.valid & (joined.stacked("changed") <= UNCHANGED)).sum(1),
+            "unchanged": scores.unchanged.sum(1),
         }
     ).sort_values(["acceptance", "grade"], ascending=[False, True], kind="stable", ignore_index=True)
     keys = ranking[["acceptance", "grade"]].fillna(0)

@@ -7,13 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import to_rgb
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.ndimage import binary_erosion
 
 from cwtorch.audit import Auditor
-from cwtorch.audit.explain.plot import MARK, Canvas
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.scoring.comparison.joining import Joined
@@ -24,6 +21,7 @@ from cwtorch.scoring.results import Folder, Row
 from cwtorch.scoring.summary import UNRECORDED, first_few
 
 MOST_EXAMPLES, SIDE = 20, 320
+OUTLINE = (255, 230, 0)
 
 
 class Edit(NamedTuple):
@@ -64,6 +62,8 @@ def chosen_pairs(scores: Scores, count: int) -> dict[int, str]:
 
 def _jpeg(image: NDArray[Any], outlined: list[NDArray[np.bool_]], keep: NDArray[np.bool_] | None = None) -> str:
     """Pixels outside `keep` are hatched."""
+    from scipy.ndimage import binary_erosion
+
     size = [max(round(side * SIDE / max(image.shape[:2])), 1) for side in image.shape[1::-1]]
     smooth = Image.Resampling.BICUBIC if max(image.shape[:2]) > SIDE / 2 else Image.Resampling.NEAREST
     pixels = np.array(Image.fromarray((image * 255).round().astype(np.uint8)).resize((size[0], size[1]), smooth))
@@ -75,8 +75,8 @@ def _jpeg(image: NDArray[Any], outlined: list[NDArray[np.bool_]], keep: NDArray[
         stripes = ~resized(keep) & (np.indices(pixels.shape[:2]).sum(0) % 12 < 4)
         pixels[stripes] = pixels[stripes] // 3 + 150
     for inside in map(resized, outlined):
-        pixels[inside & ~binary_erosion(inside, iterations=5)] = 255
-        pixels[inside & ~binary_erosion(inside, iterations=4)] = np.multiply(to_rgb(MARK), 255).round()
+        pixels[inside & ~binary_erosion(inside, iterations=7)] = 0
+        pixels[inside & ~binary_erosion(inside, iterations=5)] = OUTLINE
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=85, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()
 
@@ -91,6 +91,8 @@ def _drawn(folder: Folder, feed: Feed | str, row: Row) -> tuple[str, str, str]:
         scene = explained(feed, row, folder.run).scene
     except InputError as error:
         raise InputError(f"No picture: {error}") from error
+    from cwtorch.audit.explain.plot import Canvas  # loads Matplotlib
+
     assert scene is not None
     canvas = Canvas(scene)
     edit = _jpeg(canvas.edited, [canvas.inside(role) for role in row["certificate"] or ()])
@@ -121,6 +123,8 @@ def examples(
         for pair in chosen:
             part, place = divmod(table["position"][pair].as_py(), folder.run.part_size)
             [row] = folder.read(part).slice(place, 1).to_pylist()
+            if row["accepted"]:  # its row holds the roles that came closest to failing
+                row["certificate"] = []
             try:
                 picture, source, title = _drawn(folder, feed, row)
             except InputError as error:

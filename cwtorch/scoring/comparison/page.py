@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cwtorch import __version__
 from cwtorch.io import outputs
@@ -55,13 +56,13 @@ def _curves(scores: Scores) -> Curves | None:
 
 
 def _damage(table: pa.Table, valid: Flags) -> Damage:
-    def shares(column: str) -> dict[int, float]:
+    def shares(column: str, rows: Flags) -> dict[int, float]:
         """Largest first."""
-        roles, counts = np.unique(table[column].filter(valid).combine_chunks().flatten().to_numpy(), return_counts=True)
+        roles, counts = np.unique(pc.list_flatten(table[column].filter(rows)).to_numpy(), return_counts=True)
         order = np.argsort(-counts, kind="stable")
         return dict(zip(roles[order].tolist(), (counts[order] / max(valid.sum(), 1)).tolist(), strict=True))
 
-    return Damage(shares("blocked"), shares("certificate"))
+    return Damage(shares("blocked", valid), shares("certificate", valid & ~table["accepted"].to_numpy()))
 
 
 def as_html(findings: Findings, joined: Joined, scores: Scores, examples: list[Example]) -> str:

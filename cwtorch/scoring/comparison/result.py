@@ -131,7 +131,7 @@ def compare(
     findings = Findings(
         table=table,
         pairs=frames.pairs_of(scores, units),
-        ranking=frames.ranking_of(joined, scores, table),
+        ranking=frames.ranking_of(scores, table),
         notes=[*uneven, *joined.notes, *notes, *scores.notes],
         by=by,
         count=int(scores.rated.sum()),

@@ -81,7 +81,7 @@ def read_all(folders: Mapping[str, Folder], more_columns: list[str], partial: bo
     def read(folder: Folder) -> Any:
         columns = [name for name in dict.fromkeys((*_COLUMNS, *more_columns)) if name in folder.schema.names]
         empty = folder.schema.empty_table().select(columns)
-        return pa.concat_tables([empty, *folder.tables(partial, columns=columns)]).combine_chunks()
+        return pa.concat_tables([empty, *folder.tables(partial, columns=columns)])
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS)) as pool:
         return list(pool.map(read, folders.values()))

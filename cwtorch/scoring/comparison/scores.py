@@ -11,7 +11,7 @@ from cwtorch.scoring.comparison.estimates import Floats
 from cwtorch.scoring.comparison.joining import Joined
 from cwtorch.scoring.results import NOTHING_TO_AUDIT
 from cwtorch.scoring.scales import countable, scale_of
-from cwtorch.scoring.summary import first_few
+from cwtorch.scoring.summary import UNCHANGED, first_few
 
 Flags = NDArray[np.bool_]
 
@@ -26,7 +26,8 @@ class Metric(NamedTuple):
 
 
 class Scores:
-    """
+    """Each metric's values, and the notes on what was left out or filled in.
+
     Attributes:
         rated: (N,) the pairs in which every run had something to audit.
         valid: (E,N) the rated pairs with a real result.
@@ -48,6 +49,10 @@ class Scores:
         self.disputed: Flags = valid.any(0) & ~self.rated
         """(N,): the pairs that were left out although some run could audit them."""
         self.grades = np.where(self.valid, np.where(np.isnan(requested), joined.stacked("grade"), requested), np.inf)
+
+        self.unchanged: Flags = self.valid & (joined.stacked("changed") <= UNCHANGED)
+        if self.unchanged.any():
+            self.notes.append(f"Edits that did nothing, which an audit does not reject: {self._whose(self.unchanged)}.")
 
         self.metrics = {"acceptance": Metric(joined.stacked("accepted").astype(float), self.rated, (0.0, 1.0))}
         self.metrics["grade"] = self._filled("grade", self.grades, self.rated)
@@ -80,7 +85,7 @@ class Scores:
     def _whose(self, flags: Flags, most: int = 5) -> str:
         counts = flags.sum(1)
         editors = [each for each in np.argsort(-counts, kind="stable") if counts[each]]
-        listed = ", ".join(f"{counts[each]:,} of {self.names[each]!r}" for each in editors[:most])
+        listed = ", ".join(f"{counts[each]:,} from {self.names[each]!r}" for each in editors[:most])
         return listed + (f", and some of {len(editors) - most} more editors" if len(editors) > most else "")
 
 

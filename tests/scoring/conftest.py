@@ -1,9 +1,20 @@
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import cwtorch as cw
 from cwtorch.scoring import stream
+from cwtorch.scoring.beginning import begin
+from cwtorch.scoring.plan import Run
+from cwtorch.scoring.results import Folder
 
 
 @pytest.fixture
@@ -82,3 +93,60 @@ def audit(cli, tmp_path):
         return cw.scoring.read_results(out).set_index("id")
 
     return run
+
+
+@pytest.fixture
+def stored(tmp_path, auditor):
+    """Write a result folder from columns, of which `grade` is needed. `changes` alters rows, by their position."""
+    numbers = itertools.count()
+
+    def write(changes=None, auditor=auditor, **columns):
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        usual = {
+            "valid": True,
+            "patchwork": False,
+            "audited": 1.0,
+            "source_checksum": 0 if "id" not in columns else None,
+        }
+        for k, row in enumerate(rows):
+            derived = {"id": str(k), "position": k, "accepted": row["grade"] <= auditor.threshold}
+            rows[k] = usual | derived | {name: None if each != each else each for name, each in row.items()}
+            rows[k] |= (changes or {}).get(k, {})
+        about = dict.fromkeys(("role_names", "pairs", "probe")) | {"grid": [2, 2], "id": str(next(numbers))}
+        about["metrics"] = [name for name in ("psnr", "mse") if name in columns]
+        about["extra_columns"] = ["prompt"] if "prompt" in columns else []
+        run = Run(len(rows), 16, auditor.fingerprint(), "", auditor.threshold, "", **about)
+        begin(path := tmp_path / f"run-{run.id}", run, auditor, restart=False)
+        for part in (folder := Folder(path)).parts:
+            folder.write(part, rows[16 * part : 16 * part + 16])
+        return path
+
+    return write
+
+
+FRAME = """<!doctype html><iframe src="PAGE" width="420" height="900"></iframe><pre></pre><script>
+onload = () => {
+  const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
+  const box = query => page.querySelector(query).getBoundingClientRect();
+  document.querySelector("pre").textContent = JSON.stringify(EXPRESSION);
+};
+</script>"""
+
+
+@pytest.fixture
+def look(tmp_path):
+    """Open a page in Chromium, as narrow as a phone, and evaluate JavaScript that may use `page`, `all` and `box`."""
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("needs chromium on PATH")
+
+    def evaluate(page, expression):
+        (tmp_path / "look.html").write_text(FRAME.replace("PAGE", page.as_uri()).replace("EXPRESSION", expression))
+        flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+        flags += " disable-sync allow-file-access-from-files dump-dom"
+        flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+        command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+        dom = subprocess.run([*command, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=300)
+        return json.loads(unescape(re.search("<pre>(.*)</pre>", dom.stdout)[1]))
+
+    return evaluate

@@ -64,24 +64,37 @@ def test_copies_within_a_unit_add_no_certainty(stored):
     units = [str(k // 10) for k in range(120)]
     copied = compare({name: stored(grade=each.repeat(10), unit=units) for name, each in grades.items()})
     pd.testing.assert_frame_equal(once.pairs, copied.pairs)
-    pd.testing.assert_frame_equal(*(each.table.query("metric == 'grade'").drop(columns="count") for each in (once, copied)))
+    pd.testing.assert_frame_equal(
+        *(each.table.query("metric == 'grade'").drop(columns="count") for each in (once, copied))
+    )
 
 
 def test_failures_never_flatter(stored):
     columns = {"grade": [0.01, 0.01, 0.3, 0.5], "psnr": [40, 30, 20, 10], "mse": [0.1, 0.2, 0.3, 0.4]}
     lost = {"psnr": NAN, "mse": None}
     changes = {2: FAILED | lost, 3: FAILED | lost | {"grade": None, "reason": "unreadable", "error": "no file"}}
-    both = compare({"whole": stored(**columns), "failing": stored(changes, **columns), "nan": stored({0: lost}, **columns)})
-    assert means(both).loc["failing"].to_dict() == pytest.approx({"acceptance": 0.5, "grade": 0.255, "mse": 0.275, "psnr": 22.5})
+    both = compare(
+        {"whole": stored(**columns), "failing": stored(changes, **columns), "nan": stored({0: lost}, **columns)}
+    )
+    assert means(both).loc["failing"].to_dict() == pytest.approx(
+        {"acceptance": 0.5, "grade": 0.255, "mse": 0.275, "psnr": 22.5}
+    )
     assert means(both).psnr["nan"] == 17.5 and set(both.table["count"]) == {4}
     assert "A missing grade counts as the worst of any editor, 0.5: 2 from 'failing'." in both.notes
-    assert both.ranking[["rank", "editor", "no_result"]].values.tolist() == [[1, "whole", 0], [1, "nan", 0], [3, "failing", 2]]
+    assert both.ranking[["rank", "editor", "no_result"]].values.tolist() == [
+        [1, "whole", 0],
+        [1, "nan", 0],
+        [3, "failing", 2],
+    ]
     assert means(compare({"a": stored({1: FAILED}, grade=[0.0, 0.0])})).grade["a"] == 0.01  # at least the threshold
 
 
 def test_perfect_copies_undefined_metrics_and_whole_masks(stored):
     changes = {2: NOTHING, 3: NOTHING}
-    folders = {name: stored(changes, grade=[0.0] * 5, psnr=[top, 20, NAN, 30, NAN]) for name, top in (("a", math.inf), ("b", 40))}
+    folders = {
+        name: stored(changes, grade=[0.0] * 5, psnr=[top, 20, NAN, 30, NAN])
+        for name, top in (("a", math.inf), ("b", 40))
+    }
     table = (both := compare(folders)).table.set_index(["editor", "metric"])
     assert table.loc["a", ["mean", "count"]].values.tolist() == [[1, 3], [0, 3], [50, 3]]
     assert np.isfinite(both.pairs.iloc[:, 3:]).all(axis=None) and "psnr counts as 100" in str(both)
@@ -93,7 +106,9 @@ def test_the_requested_grade_is_compared(stored):
 
 @pytest.mark.parametrize("rows", [[{}], [FAILED], [NOTHING], [NOTHING, FAILED], [{"grade": 0.0}] * 3], ids=str)
 def test_next_to_nothing_can_be_compared_and_written(stored, tmp_path, rows):
-    both = compare({name: stored(dict(enumerate(rows)), grade=[0.5] * len(rows), psnr=[NAN] * len(rows)) for name in "ab"})
+    both = compare(
+        {name: stored(dict(enumerate(rows)), grade=[0.5] * len(rows), psnr=[NAN] * len(rows)) for name in "ab"}
+    )
     assert not (both.pairs.p_value < 1).any() and "n/a" in str(both)
     both.write(**{kind: tmp_path / kind for kind in ("csv", "pairs_csv", "markdown", "latex", "json", "html")})
 
@@ -119,7 +134,7 @@ def test_other_pairs_are_refused_or_joined_aloud(stored):
         both = compare(folders, shared=True)
         assert means(both).grade["ours"] == pytest.approx(mean) and "Joined on the 3 pairs" in str(both)
     copies = {"ours": ours, "theirs": stored(id=list("abcd"), grade=[0.0] * 4, source_checksum=[5, 6, 7, 8])}
-    with pytest.raises(cw.InputError, match="No pair is left.*trust_ids=True"):
+    with pytest.raises(cw.InputError, match=r"No pair is left.*trust_ids=True"):
         compare(copies, shared=True)
     assert set(compare(copies, trust_ids=True).table["count"]) == {4}
     with pytest.raises(cw.InputError, match="share no id"):
@@ -138,7 +153,7 @@ def test_sources_are_told_apart_in_real_runs(folders, save, noise, auditor, tmp_
     with pytest.raises(cw.InputError, match="2 of 3 ids have another source image"):
         compare({name: tmp_path / name for name in "cd"})
     for _ in ("as recorded", "from the files, as for format 1"):
-        with pytest.raises(cw.InputError, match="1 of 4 ids have another source file.*'0002'"):
+        with pytest.raises(cw.InputError, match=r"1 of 4 ids have another source file.*'0002'"):
             compare({name: tmp_path / name for name in "ab"})
         folder = cw.scoring.results.Folder(tmp_path / "b")
         folder.write(0, [row | {"source_checksum": None} for row in folder.read(0).to_pylist()])
@@ -152,7 +167,9 @@ def test_labels_must_agree_and_unlike_tests_are_called_out(stored):
         with pytest.raises(cw.InputError, match=f"the {column} of pair '0' is"):
             compare({"ours": ours, "theirs": stored(grade=[0.1, 0.2], **{column: ["w", None]})})
     both = compare({"theirs": stored(grade=[0.1, 0.2]), "ours": ours})
-    assert set(both.table.group) == {"all", "x", "y"} and "only some runs have them: the metrics 'psnr'" in both.notes[0]
+    assert (
+        set(both.table.group) == {"all", "x", "y"} and "only some runs have them: the metrics 'psnr'" in both.notes[0]
+    )
     for changes, warning in (({0: NOTHING}, "Only some runs had nothing"), ({0: {"audited": 0.5}}, "75% for 'theirs'")):
         with pytest.warns(UserWarning, match=warning):
             both = compare({"ours": ours, "theirs": stored(changes, grade=[0.1, 0.2])})

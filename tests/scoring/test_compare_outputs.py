@@ -23,7 +23,9 @@ KINDS = ("csv", "pairs_csv", "markdown", "latex", "json", "html")
 @pytest.fixture
 def both(stored):
     grades = np.linspace(0.01, 0.05, 8)
-    return compare({name: stored(grade=grades * k, group=[NAME, "b\n\x1b[2J"] * 4) for k, name in ((1, NAME), (2, "[b]"))})
+    return compare(
+        {name: stored(grade=grades * k, group=[NAME, "b\n\x1b[2J"] * 4) for k, name in ((1, NAME), (2, "[b]"))}
+    )
 
 
 def test_names_stay_text_and_numbers_stay_whole(both, tmp_path):
@@ -57,7 +59,9 @@ def test_only_an_earlier_output_of_its_kind_is_replaced(both, tmp_path, kind):
 def test_the_command(stored, cli, tmp_path):
     ours, theirs = stored(grade=[0.01] * 3), stored(grade=[0.5] * 2).rename(tmp_path / "cfg=2")
     named = (f"lr=0.1={ours}", theirs)
-    code, text, _ = cli("compare", *named, "--shared", *(f"--{kind.replace('_', '-')}={tmp_path / kind}" for kind in KINDS))
+    code, text, _ = cli(
+        "compare", *named, "--shared", *(f"--{kind.replace('_', '-')}={tmp_path / kind}" for kind in KINDS)
+    )
     assert code == 0 and "lr=0.1 − cfg=2" in text and "Joined on the 2 pairs" in text
     assert all((tmp_path / kind).stat().st_size for kind in KINDS)
     for arguments, message in (

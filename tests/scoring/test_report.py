@@ -1,12 +1,9 @@
 """The report's figures, the page in a browser, the demo, and the stored format."""
 
-import json
-import os
 import re
 import shutil
 import subprocess
 import sys
-from html import unescape
 from pathlib import Path
 
 import numpy as np
@@ -86,40 +83,25 @@ def test_untouched_files_are_drawn_though_another_decoder_graded_them(folders, a
     assert "<img" in page and "Audited again for this picture" in page
 
 
-LOOK = """<!doctype html><iframe src="report.html" width="{width}" height="900"></iframe><pre></pre><script>
-onload = () => {{
-  const page = frames[0].document, all = query => [...page.querySelectorAll(query)];
-  const box = query => page.querySelector(query).getBoundingClientRect();
-  document.querySelector("pre").textContent = JSON.stringify({{
-    title: page.title,
-    sections: all("section").map(each => each.id),
-    images: all("img").map(each => each.naturalWidth),
-    outside: all("script, link, [href], [src]:not([src^='data:'])").length,
-    names: all("h3, th.name").map(each => each.firstChild.textContent.trim()),
-    accepted: box("#acceptance .fill").width / box("#acceptance .track").width,
-    sides: [box("#grades .accepted").right, box("#grades .line").left, box("#grades .rejected").left],
-    map: all(".map div").map(each => each.textContent),
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  }});
-}};
-</script>"""
+LOOK = """{
+  title: page.title,
+  sections: all("section").map(each => each.id),
+  images: all("img").map(each => each.naturalWidth),
+  outside: all("script, link, [href], [src]:not([src^='data:'])").length,
+  names: all("h3, th.name").map(each => each.firstChild.textContent.trim()),
+  accepted: box("#acceptance .fill").width / box("#acceptance .track").width,
+  sides: [box("#grades .accepted").right, box("#grades .line").left, box("#grades .rejected").left],
+  map: all(".map div").map(each => each.textContent),
+  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+}"""
 
 
-def test_the_page_in_chromium(tmp_path):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("needs chromium on PATH")
+def test_the_page_in_chromium(look, tmp_path):
     auditor = cw.Auditor(cw.atlas.from_transforms({NAME: lambda x: x}), cw.grid(2, 2), threshold=0.02)
     pairs = items([0.01, 0.5, 0.25, 9], id=["a", NAME, "c", NAME + "!"], action=[NAME] * 4)
     score(pairs, auditor, tmp_path / "run")
     write_report(tmp_path / "run", pairs, auditor, out=tmp_path / "report.html", worst=1)
-    (tmp_path / "look.html").write_text(LOOK.format(width=420))
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync allow-file-access-from-files dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
-    dom = subprocess.run([*command, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=300)
-    seen = json.loads(unescape(re.search("<pre>(.*)</pre>", dom.stdout)[1]))
+    seen = look(tmp_path / "report.html", LOOK)
     sides = seen.pop("sides")
     assert sides == sorted(sides)
     assert seen == {

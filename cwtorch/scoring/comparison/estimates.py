@@ -46,12 +46,12 @@ class Mean:
         if self.is_constant:
             return
         error, skew = math.sqrt(spread * (1 - 1 / self.units)), float(squares @ pulls) / spread**1.5
-        error *= 1 + 2 / self.units  # a handful of units cannot show their skew at all
+        even_units = pairs**2 / float(sizes @ sizes)  # as many units of one size would weigh the same (Kish)
+        error *= 1 + 2 / even_units  # a handful of units cannot show their skew at all
         self.error_below = error * (1 + SKEW_ALLOWANCE * max(-skew, 0))
         self.error_above = error * (1 + SKEW_ALLOWANCE * max(skew, 0))
         # Fewer degrees of freedom when a few units hold most of the pairs, or most of the variance.
-        by_size, by_variance = pairs**2 / float(sizes @ sizes) - 1, 3 * spread**2 / float(squares @ squares)
-        self.freedom = max(min(by_size, by_variance), 1)
+        self.freedom = max(min(even_units - 1, 3 * spread**2 / float(squares @ squares)), 1)
 
     def limits(self, tail: float) -> tuple[float, float]:
         from scipy.special import stdtrit

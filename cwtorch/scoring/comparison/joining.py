@@ -43,7 +43,9 @@ class Joined:
         columns = [table[column] if column in table.column_names else empty for table in self.tables]
         first = next((each for each in columns if each.null_count < len(each)), empty)
         distinct = [first, *(each for each in columns if each.null_count < len(each) and not each.equals(first))]
-        labels = pc.unique(pa.chunked_array([chunk for each in distinct for chunk in each.chunks], pa.string())).drop_null()
+        labels = pc.unique(
+            pa.chunked_array([chunk for each in distinct for chunk in each.chunks], pa.string())
+        ).drop_null()
 
         def indices(texts: Any) -> Any:
             return pc.index_in(texts, labels).fill_null(UNKNOWN).to_numpy().astype(np.int64)
@@ -112,7 +114,9 @@ def _by_id(names: list[str], tables: list[pa.Table], shared: bool) -> list[pa.Ta
     ids = tables[0]["id"]
     if all(table["id"].equals(ids) for table in tables):
         return tables
-    places = np.stack([pc.index_in(ids, table["id"].combine_chunks()).fill_null(UNKNOWN).to_numpy() for table in tables])
+    places = np.stack(
+        [pc.index_in(ids, table["id"].combine_chunks()).fill_null(UNKNOWN).to_numpy() for table in tables]
+    )
     # A Dataset's unreadable item is named by its position, which may be another item's id.
     common = (places != UNKNOWN).all(0) & (places[0] == np.arange(len(ids)))
     for name, table, found in zip(names, tables, places, strict=True):

@@ -42,13 +42,14 @@ class Tally:
         self.count += len(units)
         self.reasons.update(filter(None, reasons))
         self._sums.update(
-            {name: int(columns[name][rows].sum()) for name in ("accepted", "passes_locally", "patchwork")}
+            {name: int(columns[name][rows].sum()) for name in ("accepted", "passes_locally", "patchwork", "failed")}
         )
         self._units.update(filter(None, units[reasons != NOTHING_TO_AUDIT]))
 
     @property
     def errors(self) -> int:
-        return self.reasons[UNREADABLE]
+        """Pairs whose row has an `error`."""
+        return self._sums["failed"]
 
     @property
     def invalid(self) -> int:
@@ -181,8 +182,8 @@ class Summary(Tally):
         valid, accepted, failed = columns["valid"], columns["accepted"], table["error"].is_valid().to_numpy()
         # Costs are compared with the threshold in their own precision, which a row does not record.
         local = valid & (accepted | columns["patchwork"] | (columns["local"] <= self.run.threshold))
-        reasons = np.where(failed, UNREADABLE, np.where(valid, "", table["reason"].fill_null(UNRECORDED).to_numpy()))
-        columns |= {"reason": reasons, "passes_locally": local}
+        reasons = np.where(valid, "", table["reason"].fill_null(UNRECORDED).to_numpy())
+        columns |= {"reason": reasons, "passes_locally": local, "failed": failed}
         self.add(columns)
         for name, mean in self.metrics.items():
             mean.add(countable(name, table[name].to_numpy()))
@@ -217,7 +218,8 @@ class Summary(Tally):
         if self.nothing_to_audit:
             lines.append(f"Left out         {self.nothing_to_audit:,} with nothing to audit; {self.rated:,} remain")
         if rejected:
-            lines.append(f"Invalid          {_counted(rejected)}; these count as not accepted")
+            label = "Invalid" if self.errors == self.reasons[UNREADABLE] else "No result"
+            lines.append(f"{label:<16} {_counted(rejected)}; these count as not accepted")
         lines += [
             f"Accepted         {self.acceptance}",
             f"Pass locally     {self.local_acceptance}",

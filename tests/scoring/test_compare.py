@@ -176,6 +176,12 @@ def test_labels_must_agree_and_unlike_tests_are_called_out(stored):
         assert warning in both.notes[0]
 
 
+def test_a_failure_stays_in_though_its_action_is_spelled_otherwise(stored):
+    columns = {"grade": [0.0, 0.0], "action": ["thin", "thin"]}
+    both = compare({"a": stored(**columns), "b": stored({1: FAILED | {"action": "0"}}, **columns)}, by="action")
+    assert means(both, "thin").acceptance.tolist() == [1, 0.5]
+
+
 def test_an_unfinished_run_needs_partial(stored):
     folders = {name: stored(grade=[0.1] * 20) for name in "ab"}
     (folders["b"] / "parts/part-000000.parquet").unlink()

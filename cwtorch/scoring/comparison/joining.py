@@ -51,7 +51,11 @@ class Joined:
             return pc.index_in(texts, labels).fill_null(UNKNOWN).to_numpy().astype(np.int64)
 
         usual = indices(first)
-        return np.stack([usual if each.equals(first) else indices(each) for each in columns]), labels.to_pylist()
+        codes = np.stack([usual if each.equals(first) else indices(each) for each in columns])
+        if column == "action":  # a pair that failed early has it as it was typed, not as the auditor spells it
+            valid = self.stacked("valid")
+            codes[~valid & (valid & (codes != UNKNOWN)).any(0)] = UNKNOWN
+        return codes, labels.to_pylist()
 
     def labels(self, column: str) -> tuple[Codes, list[str]]:
         """As `coded`, but (N,): what the runs that label a pair agree on."""

@@ -40,7 +40,7 @@ class Scores:
         reasons = (pc.equal(table["reason"], NOTHING_TO_AUDIT).fill_null(False) for table in joined.tables)
         nothing = np.stack([each.to_numpy() for each in reasons])
         valid, requested = joined.stacked("valid"), joined.stacked("requested")
-        self.rated: Flags = ~nothing.any(0)
+        self.rated: Flags = np.asarray(~nothing.any(0))
         self.valid: Flags = valid & self.rated
         if not self.rated.all():
             self.notes.append(

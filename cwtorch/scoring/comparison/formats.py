@@ -20,8 +20,9 @@ from cwtorch.scoring.comparison.frames import PAIRS_COLUMNS, TABLE_COLUMNS
 from cwtorch.scoring.results import spreadsheet_cell
 from cwtorch.scoring.summary import printable
 
-PRINTED_GROUPS, LATEX_COLUMNS, LATEX_ROWS = 12, 5, 20
-"""What fits a terminal, and one table on a page."""
+PRINTED_GROUPS = 12
+LATEX_MEANS, LATEX_DIFFERENCES = (20, 5), (15, 3)
+"""The rows and columns that fit a page."""
 _BOLD = "Bold marks the best mean of a column, and a difference whose interval leaves out 0."
 
 
@@ -134,15 +135,16 @@ def as_latex(findings: Findings) -> str:
     lines = [rf"\noindent {_latex_text(' '.join([f'{findings.headline}.', _BOLD, *findings.remarks]))}"]
     for sheet in _all_sheets(findings):
         lines += ["", rf"\medskip\noindent\textbf{{{_latex_text(sheet.title)}}}\par\nopagebreak"]
-        for top in range(0, len(sheet.rows), LATEX_ROWS):
-            for left in range(0, len(sheet.columns), LATEX_COLUMNS):
-                chosen = slice(left, left + LATEX_COLUMNS)
+        height, width = LATEX_DIFFERENCES if any(cell.p_value for cell in sheet.rows[0][1]) else LATEX_MEANS
+        for top in range(0, len(sheet.rows), height):
+            for left in range(0, len(sheet.columns), width):
+                chosen = slice(left, left + width)
                 lines += [
                     rf"\smallskip\noindent{{\small\begin{{tabular}}{{l{'c' * len(sheet.columns[chosen])}}}\hline",
                     " & ".join(map(_latex_text, [sheet.corner, *sheet.columns[chosen]])) + r" \\ \hline",
                     *(
                         " & ".join([_latex_text(name), *map(_latex_cell, cells[chosen])]) + r" \\"
-                        for name, cells in sheet.rows[top : top + LATEX_ROWS]
+                        for name, cells in sheet.rows[top : top + height]
                     ),
                     r"\hline\end{tabular}}\par",
                 ]

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from cwtorch.errors import InputError
 from cwtorch.scoring.comparison.estimates import Mean, RateDifference, Units
-from cwtorch.scoring.comparison.joining import UNKNOWN, Codes, Joined
+from cwtorch.scoring.comparison.joining import Joined
 from cwtorch.scoring.comparison.scores import Metric, Scores
+from cwtorch.scoring.comparison.sources import UNKNOWN, Codes
 from cwtorch.scoring.intervals import TAIL, rate
 from cwtorch.scoring.scales import scale_of
 

@@ -10,12 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from cwtorch.errors import InputError
-from cwtorch.scoring.reopening import files_of
+from cwtorch.scoring.comparison.sources import UNKNOWN, Codes, source_checksums
 from cwtorch.scoring.results import Folder
 from cwtorch.scoring.summary import first_few
 
-Codes = NDArray[np.int64]
-UNKNOWN = -1
 _JOIN = "To compare them on the pairs that they share, pass shared=True."
 
 
@@ -84,7 +82,10 @@ def join(folders: Mapping[str, Folder], tables: list[pa.Table], *, shared: bool,
     joined = Joined(dict(folders), _by_id(list(folders), tables, shared), [])
     checks = {"requested action": joined.coded("action")[0]}
     if not trust_ids and len(folders) > 1:
-        checks |= _source_checksums(joined)
+        checksums, unchecked = source_checksums(folders, joined.tables)
+        checks |= checksums
+        if unchecked:
+            joined.notes.append(f"The sources of {first_few(unchecked)} could not be checked: only ids were matched.")
     differs = np.zeros(len(joined), bool)
     for what, codes in checks.items():
         agreed, clashes = _agreed(codes)
@@ -138,42 +139,3 @@ def _by_id(names: list[str], tables: list[pa.Table], shared: bool) -> list[pa.Ta
     if not common.any():
         raise InputError("no id is in all of these runs. Compare editors that were run on the same pairs.")
     return [table.take(found[common]) for table, found in zip(tables, places, strict=True)]
-
-
-def _source_checksums(joined: Joined) -> dict[str, Codes]:
-    """Checksums (E,N) of files, and apart from them those of a Dataset's arrays, which cannot be matched with files."""
-    folders = list(joined.folders.values())
-    codes = np.stack(
-        [table["source_checksum"].cast(pa.int64()).fill_null(UNKNOWN).to_numpy() for table in joined.tables]
-    )
-    is_files = np.array([folder.run.pairs is not None for folder in folders])
-    unrecorded = (codes == UNKNOWN).all(1)
-    origins = {
-        (folder.locations().get("pairs"), str(folder.run.pairs["options"].get("columns")))
-        for folder in folders
-        if folder.run.pairs
-    }
-    if not (is_files.all() and len(origins) == 1):  # otherwise all runs read their sources from one place
-        for editor in np.flatnonzero(unrecorded & is_files):
-            codes[editor] = _from_files(folders[editor], joined.tables[editor])
-        is_usual = is_files == (2 * is_files.sum() >= len(folders))
-        unchecked = (codes == UNKNOWN).all(1) | ~is_usual
-        if unchecked.any():
-            names = first_few([name for name, flag in zip(joined.folders, unchecked, strict=True) if flag])
-            joined.notes.append(f"The source images of {names} could not be checked, so its pairs are matched by id.")
-    kinds = {"source file": is_files, "source image": ~is_files}
-    return {what: np.where(editors[:, None], codes, UNKNOWN) for what, editors in kinds.items()}
-
-
-def _from_files(folder: Folder, table: pa.Table) -> Codes:
-    """For a run that recorded no checksums, those of its source files as they are now."""
-    codes = np.full(len(table), UNKNOWN)
-    try:
-        files = files_of(folder)
-    except (InputError, OSError):
-        return codes
-    for pair, row in enumerate(table.select(["position", "id"]).to_pylist()):
-        if row["position"] < len(files) and files.tags(row["position"])["id"] == row["id"]:
-            checksum = files.source_checksum(row["position"])
-            codes[pair] = UNKNOWN if checksum is None else checksum
-    return codes

@@ -132,6 +132,13 @@ class Pairs(Dataset[dict[str, Any]]):
         """The text of a pair in each of `extra_columns`."""
         return {label: cells[index].as_py() or None for label, cells in self._listing.extras.items()}
 
+    def source_paths(self) -> list[str | None]:
+        """The absolute path of each pair's source. None where it has none, or its bytes are embedded."""
+        cells, embedded = self._listing.cells, self._listing.embedded
+        if "source" not in cells or (embedded is not None and "source" in embedded.columns):
+            return [None] * len(self)
+        return [os.path.normpath(self._path("source", cell)) if cell else None for cell in cells["source"].to_pylist()]
+
     def source_checksum(self, index: int) -> int | None:
         """The CRC-32 of the source's file or embedded bytes, or None if they cannot be read.
 

@@ -152,13 +152,24 @@ def test_sources_are_told_apart_in_real_runs(folders, save, noise, auditor, tmp_
         score(pairs, auditor, tmp_path / name)
     with pytest.raises(cw.InputError, match="2 of 3 ids have another source image"):
         compare({name: tmp_path / name for name in "cd"})
-    for _ in ("as recorded", "from the files, as for format 1"):
+    for forgetful in "baa":  # runs of format 1 have no checksums: first neither, then one, then both
         with pytest.raises(cw.InputError, match=r"1 of 4 ids have another source file.*'0002'"):
             compare({name: tmp_path / name for name in "ab"})
-        folder = cw.scoring.results.Folder(tmp_path / "b")
+        folder = cw.scoring.results.Folder(tmp_path / forgetful)
         folder.write(0, [row | {"source_checksum": None} for row in folder.read(0).to_pylist()])
     shutil.rmtree(tmp_path / "copies")
     assert "of 'b' could not be checked" in compare({name: tmp_path / name for name in "ab"}).notes[0]
+
+
+def test_format_1_manifests_that_name_the_same_sources_need_no_reading(folders, auditor, tmp_path, monkeypatch):
+    folders(1)
+    for name, up in (("a.csv", ""), ("edits/b.csv", "../")):
+        (tmp_path / name).write_text(f"id,source,edited\nx,{up}sources/0000.png,{up}edits/0000.png\n")
+        score(tmp_path / name, auditor, out := tmp_path / name[-5])
+        folder = cw.scoring.results.Folder(out)
+        folder.write(0, [row | {"source_checksum": None} for row in folder.read(0).to_pylist()])
+    monkeypatch.delattr(Pairs, "source_checksum")
+    assert "could not be checked" not in str(compare({name: tmp_path / name for name in "ab"}))
 
 
 def test_labels_must_agree_and_unlike_tests_are_called_out(stored):

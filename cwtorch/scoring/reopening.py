@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+from torch import Tensor
+
 from cwtorch import storage
 from cwtorch.audit import Auditor
 from cwtorch.audit.explain.explanation import Explanation
@@ -18,8 +20,12 @@ from cwtorch.scoring.summary import deciding_grade
 
 
 def scored(auditor: Auditor, folder: Folder) -> bool:
-    """Whether this is the run's auditor. Settings that came after the run's version of cwtorch are not compared."""
-    config, tensors = auditor.state()
+    """Whether this is the run's auditor."""
+    return was_saved_by(folder, *auditor.state())
+
+
+def was_saved_by(folder: Folder, config: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
+    """The same, from an auditor's state. Settings that came after the run's version of cwtorch are not compared."""
     known = auditor_header(folder.path).get("config", config)
     as_then = {name: value for name, value in config.items() if name in known}
     return folder.run.auditor in (storage.fingerprint(each, tensors) for each in (config, as_then))

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import pyarrow as pa
 
@@ -12,6 +11,7 @@ from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch.io.outputs import PathLike
 from cwtorch.io.run_files import AUDITOR_FILE
+from cwtorch.scoring.reopening import was_saved_by
 from cwtorch.scoring.results import Folder, auditor_header
 
 MOST_EDITORS, MOST_READERS = 200, 8
@@ -19,8 +19,6 @@ _COLUMNS = (
     *("id", "action", "unit", "source_checksum", "position", "accepted", "valid", "reason"),
     *("grade", "requested", "audited", "changed", "blocked", "certificate"),
 )
-_ADDED_IN_FORMAT_2 = "min_audited"
-"""It decides only which pairs have nothing to audit, and a comparison leaves those out for every editor."""
 
 
 def opened(results: Mapping[str, PathLike]) -> dict[str, Folder]:
@@ -46,7 +44,7 @@ def _check_same_auditor(two: dict[str, Folder]) -> None:
     one, other = (folder.run for folder in two.values())
     if one.auditor == other.auditor:
         return
-    if one.format != other.format and len({_as_in_format_1(folder) for folder in two.values()}) == 1:
+    if one.format > other.format and _is_same_but_newer(*two.values()):
         return
     ours, theirs = (auditor_header(folder.path).get("config", {}) for folder in two.values())
     settings = [name for name in ours if name in theirs and ours[name] != theirs[name]]
@@ -61,24 +59,21 @@ def _check_same_auditor(two: dict[str, Folder]) -> None:
     )
 
 
-def _as_in_format_1(folder: Folder) -> str:
-    """The fingerprint that the run's auditor would have had in format 1."""
-    if folder.run.format == 1:
-        return folder.run.auditor
-    if auditor_header(folder.path).get("sha256") != folder.run.auditor:
-        raise InputError(
-            f"{folder.path / AUDITOR_FILE} is missing, or is not the run's auditor. Restore it, so that it can be "
-            "matched with that of a format 1 folder."
-        )
-    version = int(auditor_header(folder.path)["version"])
-    config, tensors = storage.load(folder.path / AUDITOR_FILE, "auditor", version)
-    return storage.fingerprint({name: value for name, value in config.items() if name != _ADDED_IN_FORMAT_2}, tensors)
+def _is_same_but_newer(new: Folder, old: Folder) -> bool:
+    """Whether the auditors agree in all settings that the older one has."""
+    for folder in (new, old):
+        if auditor_header(folder.path).get("sha256") != folder.run.auditor:
+            raise InputError(
+                f"{folder.path / AUDITOR_FILE} is missing, or is not the run's auditor. Restore it, so that the "
+                "auditors of two formats can be matched."
+            )
+    return was_saved_by(old, *storage.load(new.path / AUDITOR_FILE, "auditor", auditor_header(new.path)["version"]))
 
 
 def read_all(folders: Mapping[str, Folder], more_columns: list[str], partial: bool) -> list[pa.Table]:
     """The columns that a comparison needs. Checksums and Parquet release the GIL, so threads share the folders."""
 
-    def read(folder: Folder) -> Any:
+    def read(folder: Folder) -> pa.Table:
         columns = [name for name in dict.fromkeys((*_COLUMNS, *more_columns)) if name in folder.schema.names]
         empty = folder.schema.empty_table().select(columns)
         return pa.concat_tables([empty, *folder.tables(partial, columns=columns)])

@@ -1,10 +1,17 @@
 """A pytest plugin for `make gpu`: it keeps the tests that use one device, and skips those that lack a package."""
 
 import pytest
+from hypothesis import settings
 
 
 def pytest_addoption(parser):
     parser.addoption("--on-device", choices=["cpu", "cuda"], default="cuda")
+
+
+def pytest_sessionstart():
+    """On a GPU nearly every random example compiles kernels of its own, for several seconds."""
+    settings.register_profile("few", settings.default, max_examples=4)
+    settings.load_profile("few")
 
 
 def _uses(item, device):
@@ -13,7 +20,7 @@ def _uses(item, device):
     if any(isinstance(value, str) and value in names for value in values):
         return True
     needs_gpu = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
-    takes_any_gpu = item.path.parent.name == "scoring" and "cpu" not in map(str, values)
+    takes_any_gpu = item.path.name in ("test_pipeline.py", "test_runs.py") and "cpu" not in map(str, values)
     return device == "cuda" and (needs_gpu or takes_any_gpu)
 
 

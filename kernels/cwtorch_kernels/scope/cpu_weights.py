@@ -1,4 +1,8 @@
-"""The Numba kernel for the roles' divisors. A role is weighed once, and again for each warp whose border cuts it."""
+"""The Numba kernel for the roles' divisors.
+
+A role is weighed once under the mask, and once for all pairs under each warp. Only where both cut into it is it weighed
+under the two together. The bands in which pixels are counted go through as further roles.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,8 +41,8 @@ def _left_of(words: Any, row: int, x: int) -> Any:
 
 
 @inlined
-def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: Any, keep: Any, zero: Any) -> float:
-    """A role's weight on the kept pixels of its box. `border` is (known, the warp's offset there, or -1 for none)."""
+def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: Any, keep: Any, zero: Any) -> Any:
+    """A role's kept pixels, and its weight on them. `border` is (known, the warp's offset there, or -1 for none)."""
     (known, first), (words, pitch), (memory, origin, row), (flags, flags_at, flag_row) = border, packed, members, keep
     whole, weight = 0, 0.0
     for y in range(box[0], box[1]):
@@ -56,7 +60,16 @@ def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: 
             live = live & (fetch(flags, flags_at + y * flag_row + x) != 0) if flags_at >= 0 else live
             summed, whole = summed + where(live, member, 0), whole + count(live)
         weight += total(summed)
-    return weight if layout == WEIGHTS else whole
+    return float(whole), weight if layout == WEIGHTS else float(whole)
+
+
+@inlined
+def _covers(known: Any, first: int, box: Any) -> Any:
+    """Whether a warp knows a whole box."""
+    covered = True
+    for row in range(first + 2 * box[0], first + 2 * box[1], 2):
+        covered &= (known[row] <= box[2]) & (box[3] <= known[row + 1])
+    return covered
 
 
 @specialised
@@ -71,37 +84,39 @@ def _kernel(layout: int, real_spec: str, member_spec: str) -> Kernel:
         boxes, known = buffer((at[2], 0), "int32:int64:1"), buffer((at[4], 0), "int32:int64:1")
         support, pixels = buffer((at[5], 0), real_spec), buffer((at[6], 0), "int32:int64:1")
         words, bands = buffer((scratch[0], 0), INDICES), (height + BAND - 1) // BAND
-        weights = buffer((scratch[1], 0), "float64:float64:1")
+        # (pixels, weight) of each entry: as it is, under the mask, and under each warp
+        sums, entries, zero = buffer((scratch[1], 0), "float64:float64:1"), roles + bands, member_type(0)
         for b in range(start, stop):
-            for y in range(height):
-                _pack(buffer((at[3], k[0]), WORD), b * k[1] + y * k[2], at[3] != 0, width, words, y * pitch)
-            keep = buffer((at[3], k[0]), FLAGS), b * k[1] if at[3] else -1, k[2]
-            for q in range(-1 if at[4] else 0, warps):  # -1 is a witness that knows every pixel
-                first, top, bottom, inner_left, inner_right = 2 * q * height if at[4] else -1, -1, -1, 0, 0
-                for role in range(roles):
-                    place = b * box_steps[1] + 4 * role
-                    box = boxes[place], boxes[place + 1], boxes[place + 2], boxes[place + 3]
-                    if first >= 0 and (box[0] != top or box[1] != bottom):  # the columns known in all these rows
-                        top, bottom, inner_left, inner_right = box[0], box[1], 0, width
-                        for row in range(first + 2 * top, first + 2 * bottom, 2):
-                            inner_left = known[row] if known[row] > inner_left else inner_left
-                            inner_right = known[row + 1] if known[row + 1] < inner_right else inner_right
-                    if first >= 0 and (weights[role] == 0 or (inner_left <= box[2] and box[3] <= inner_right)):
-                        weight = weights[role]
-                    else:
-                        members = memory, b * r[1] + role * r[2], r[3]
-                        weight = _weigh(
-                            layout, role, box, (known, first), (words, pitch), members, keep, member_type(0)
-                        )
-                    if q < 0:
-                        weights[role] = weight
-                    else:
-                        least = min_support * full[b * f[1] + role]
-                        support[(b * warps + q) * roles + role] = least if 0 < weight < least else weight
-                for band in range(bands if q >= 0 else 0):
-                    box = band * BAND, (band + 1) * BAND if band + 1 < bands else height, 0, width
-                    kept = _weigh(GRID, 0, box, (known, first), (words, pitch), (memory, 0, 0), keep, member_type(0))
-                    pixels[(b * warps + q) * bands + band] = kept
+            fresh = at[4] != 0 and (b == start or r[1] != 0 or box_steps[1] != 0)
+            for masked in range(0 if fresh else 1, 2):
+                flags = masked != 0 and at[3] != 0
+                for y in range(height):
+                    _pack(buffer((at[3], k[0]), WORD), b * k[1] + y * k[2], flags, width, words, y * pitch)
+                keep = buffer((at[3], k[0]), FLAGS), b * k[1] if flags else -1, k[2]
+                for entry in range(entries):
+                    place, top = b * box_steps[1] + 4 * entry, (entry - roles) * BAND
+                    box = top, top + BAND if top + BAND < height else height, 0, width
+                    if entry < roles:
+                        box = boxes[place], boxes[place + 1], boxes[place + 2], boxes[place + 3]
+                    kind, members = layout if entry < roles else GRID, (memory, b * r[1] + entry * r[2], r[3])
+                    least = min_support * full[b * f[1] + entry] if entry < roles else 0.0
+                    own = 2 * (warps + 2) * entry
+                    for q in range(-1 if at[4] else 0, warps):  # -1 is a witness that knows every pixel
+                        first, warped, whole = 2 * q * height if at[4] else -1, own + 4 + 2 * q, own + 2 * masked
+                        if first >= 0 and (sums[warped] == sums[own] if masked else _covers(known, first, box)):
+                            seen, weight = sums[whole], sums[whole + 1]
+                        elif first >= 0 and masked and sums[whole] == sums[own]:
+                            seen, weight = sums[warped], sums[warped + 1]
+                        elif first >= 0 and sums[whole] == 0:
+                            seen = weight = 0.0
+                        else:
+                            seen, weight = _weigh(kind, entry, box, (known, first), (words, pitch), members, keep, zero)
+                        if q < 0 or not masked:
+                            sums[whole if q < 0 else warped], sums[(whole if q < 0 else warped) + 1] = seen, weight
+                        elif entry < roles:
+                            support[(b * warps + q) * roles + entry] = least if 0 < weight < least else weight
+                        else:
+                            pixels[(b * warps + q) * bands + entry - roles] = seen
 
     return weigh_roles
 
@@ -114,7 +129,12 @@ def prepare_weigh_roles(*tensors: Any, grid: Sequence[int], min_support: float) 
     member_spec = spec(members.dtype, working if layout == WEIGHTS else torch.int32, lanes=WIDE)
     pitch, shapes = 2 * (width // 64 + 1), (like.support.shape, like.pixels.shape)
     work = pairs * height * (width + 32) * (1 + warps // 8)
-    run = Launch(_kernel(layout, spec(working), member_spec), pairs, work, (height * pitch, roles))
+    run = Launch(
+        _kernel(layout, spec(working), member_spec),
+        pairs,
+        work,
+        (height * pitch, 2 * (warps + 2) * (roles + shapes[1][2])),
+    )
     by_role = members if members.dim() == 4 else members.unsqueeze(1)
     layouts = tuple((*steps(each, 3), 0)[:4] for each in (full, by_role, boxes, keep))
     constants = (warps, roles, height, width, pitch), float(min_support), layouts

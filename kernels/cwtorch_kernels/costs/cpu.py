@@ -86,7 +86,7 @@ def _setup(
         edited, images = (each.movedim(-3, -1).flatten(-2).unsqueeze(-3) for each in (edited, images))
 
     (channels, height, width), working, (gain, bias, low, span) = edited.shape[1:], support.dtype, map(float, levels)
-    lanes = LANES if backward or sampler == blocks.WARPED else lanes_for(working, width)
+    lanes = LANES if backward else lanes_for(working, width)
     in_range = edited.dtype == images.dtype == torch.uint8 and (gain, bias, low, span) == (1, 0, 0, 255)
     planar = layout == blocks.GRID and sampler == blocks.STORED and column_step(images) == 1 and not backward
     together, vectors = 1 if planar else channels, -(-width // lanes)

@@ -41,18 +41,39 @@ def _left_of(words: Any, row: int, x: int) -> Any:
 
 
 @inlined
+def _known(known: Any, first: int, y: int, left: int, right: int) -> Any:
+    """The columns from `left` to `right` that a warp knows in row y."""
+    if first >= 0:
+        right = known[first + 2 * y + 1] if known[first + 2 * y + 1] < right else right
+        left = known[first + 2 * y] if known[first + 2 * y] > left else left
+    return (left, right) if left < right else (0, 0)
+
+
+@inlined
+def _count(box: Any, known: Any, first: int, words: Any, pitch: int) -> Any:
+    """The kept pixels of a box. The warp's known columns begin at `first`, which is -1 if it knows all."""
+    (top, bottom, left, right), whole = box, 0
+    if first < 0 and left >> 6 == right >> 6:
+        inside = (1 << (right & 63)) - (1 << (left & 63))
+        for y in range(top, bottom):
+            whole += ones(words[y * pitch + 2 * (left >> 6)] & inside)
+        return whole
+    for y in range(top, bottom):
+        begin, end = _known(known, first, y, left, right)
+        if pitch == 2:
+            whole += ones(words[2 * y] & ((1 << end) - (1 << begin)))
+        else:
+            whole += _left_of(words, y * pitch, end) - _left_of(words, y * pitch, begin)
+    return whole
+
+
+@inlined
 def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: Any, keep: Any, zero: Any) -> Any:
     """A role's kept pixels, and its weight on them. `border` is (known, the warp's offset there, or -1 for none)."""
     (known, first), (words, pitch), (memory, origin, row), (flags, flags_at, flag_row) = border, packed, members, keep
-    whole, weight = 0, 0.0
-    for y in range(box[0], box[1]):
-        left, right = box[2], box[3]
-        if first >= 0:
-            left = known[first + 2 * y] if known[first + 2 * y] > left else left
-            right = known[first + 2 * y + 1] if known[first + 2 * y + 1] < right else right
-        if layout == GRID:
-            whole += _left_of(words, y * pitch, right) - _left_of(words, y * pitch, left) if left < right else 0
-            continue
+    whole, weight = _count(box, known, first, words, pitch) if layout == GRID else 0, 0.0
+    for y in range(box[0], box[0] if layout == GRID else box[1]):
+        left, right = _known(known, first, y, box[2], box[3])
         summed = splat_like(memory, zero)
         for x in range(left, right, WIDE):
             member = fetch(memory, origin + y * row + x)
@@ -102,6 +123,11 @@ def _kernel(layout: int, real_spec: str, member_spec: str) -> Kernel:
                     least = min_support * full[b * f[1] + entry] if entry < roles else 0.0
                     own = 2 * (warps + 2) * entry
                     for q in range(-1 if at[4] else 0, warps):  # -1 is a witness that knows every pixel
+                        if q == 0 and masked and at[4] and entry < roles and sums[own + 2] == sums[own]:
+                            for other in range(warps):  # most roles are not touched by the mask
+                                weight = sums[own + 5 + 2 * other]
+                                support[(b * warps + other) * roles + entry] = least if 0 < weight < least else weight
+                            break
                         first, warped, whole = 2 * q * height if at[4] else -1, own + 4 + 2 * q, own + 2 * masked
                         if first >= 0 and (sums[warped] == sums[own] if masked else _covers(known, first, box)):
                             seen, weight = sums[whole], sums[whole + 1]

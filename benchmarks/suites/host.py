@@ -31,10 +31,13 @@ def plain_loss(source, edited, free):
     return training.torch_costs(source, edited, free).amax(2).amin(1).mean()
 
 
-def audit(masked=False, sync=True):
+def audit(masked=False, read=False):
     auditor, source, edited, free = training.inputs(SHAPE, "cpu", masked)
-    compiled = peers.compiled(plain_audit)
-    return lambda: auditor(source, edited, free=free, sync=sync).accepted, partial(compiled, source, edited, free)
+    ours, theirs = (
+        partial(auditor, source, edited, free=free),
+        partial(peers.compiled(plain_audit), source, edited, free),
+    )
+    return (lambda: ours().accepted) if read else ours, theirs
 
 
 def update():
@@ -66,7 +69,7 @@ def contest(build, device):
 
 CASES = {
     "host: audit, 1,000 calls": partial(contest, audit),
-    "host: audit with sync=False, 1,000 calls": partial(contest, partial(audit, sync=False)),
+    "host: audit, reading accepted, 1,000 calls": partial(contest, partial(audit, read=True)),
     "host: audit with a mask, 1,000 calls": partial(contest, partial(audit, masked=True)),
     "host: update, 1,000 calls": partial(contest, update),
     "host: loss and gradient, 1,000 calls": partial(contest, loss),

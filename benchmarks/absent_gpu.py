@@ -50,7 +50,9 @@ class AbsentGPU:
             get_device_properties=lambda device: {"max_shared_mem": shared},
             load_binary=lambda *_: (None, 0, 0, 0, 1024),
         )
-        self._compile, self._kernels, self._prepared = triton.compiler.compile, {}, {}
+        self._compile, self._kernels = triton.compiler.compile, {}
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith("cwtorch_kernels.")]
+        self._prepared = {op: {} for module in modules for op in vars(module).values() if isinstance(op, dispatch.Op)}
 
     def get_current_target(self):
         return self.target
@@ -93,12 +95,10 @@ class AbsentGPU:
 
     @contextmanager
     def as_backend(self) -> Iterator["AbsentGPU"]:
-        """Within this, CPU tensors also take the CUDA route of the ops that have been imported."""
-        modules = [module for name, module in list(sys.modules.items()) if name.startswith("cwtorch_kernels.")]
-        ops = {each for module in modules for each in vars(module).values() if isinstance(each, dispatch.Op)}
+        """Within this, CPU tensors take the CUDA route. The ops imported by then keep their launches apart."""
         with self.as_driver(), mock.patch.object(dispatch, "backend_of", lambda device: "cuda"), ExitStack() as patches:
-            for op in ops:
-                patches.enter_context(mock.patch.object(op, "_launches", self._prepared.setdefault(op, {})))
+            for op, launches in self._prepared.items():
+                patches.enter_context(mock.patch.object(op, "_launches", launches))
             yield self
 
 

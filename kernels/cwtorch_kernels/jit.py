@@ -129,7 +129,8 @@ class Launch:
         # A forked child inherits OpenMP's record of its threads, but not the threads.
         if self.threads > 1 and os.getpid() == _PROCESS:
             team = min(self.threads, torch.get_num_threads())
-            chunk = min(chunk, -(-self.count // team))
+            turns = -(-self.count // (chunk * team))
+            chunk = -(-self.count // (turns * team))  # so that every thread gets as many ranges
         main = threading.main_thread().ident
         enter((work, address, self.count, chunk, team, self.bytes, main), self.offsets, arguments)
 

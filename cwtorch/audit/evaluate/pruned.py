@@ -33,9 +33,9 @@ def _role_height(batch: PairBatch) -> float:
     return float(batch.edited.shape[2] / math.sqrt(len(batch.roles)))
 
 
-def _probe_step(batch: PairBatch, on_cpu: bool) -> int:
-    """The probe reads one row in this many. Scattered rows are slow on the CPU, so it takes about one of each role."""
-    reach, sparsest = (4 / 3 * _role_height(batch), 64) if on_cpu else (_role_height(batch), 32)
+def _probe_step(batch: PairBatch, sampled: bool) -> int:
+    """The probe reads one row in this many. Where each cell is `sampled` evenly, about one row of each will do."""
+    reach, sparsest = (4 / 3 * _role_height(batch), 64) if sampled else (_role_height(batch), 32)
     return min(max(1 << int(math.log2(max(reach, 1))), LEAST_SIDE), sparsest)
 
 
@@ -63,7 +63,9 @@ class PrunedEvaluator(FusedEvaluator):
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         super().__init__(settings, batch)
         on_cpu = (self.device.type if torch.compiler.is_compiling() else dispatch.backend_of(self.device)) == "cpu"
-        self._step, self._rounds = _probe_step(batch, on_cpu), ROUNDS["cpu" if on_cpu else "cuda"]
+        sampled = on_cpu and bool(batch.roles.cells)
+        self._step, self._rounds = _probe_step(batch, sampled), ROUNDS["cpu" if on_cpu else "cuda"]
+        self._glance = GLANCE_STEP if sampled else self._step
         self._looks_first = len(batch.edited) >= 4 and on_cpu and self._launches is not None
 
     def _deciding_evidence(
@@ -107,6 +109,6 @@ class PrunedEvaluator(FusedEvaluator):
         first = comparison._replace(
             edited=comparison.edited[:1], witnesses=witnesses._replace(images=witnesses.images[:1]), scope=scope
         )
-        probe = probe_costs(first, step=GLANCE_STEP, launches=self.launches(("first pair", comparison.check_range)))[0]
+        probe = probe_costs(first, step=self._glance, launches=self.launches(("first pair", comparison.check_range)))[0]
         grades = probe.amax(1)
         return bool((grades < torch.minimum(1.5 * grades.min(), 1.8 * probe.mean(1))).all())

@@ -27,7 +27,8 @@ LONGEST_SUM = 256
 TILE = 1 << 15
 """Cells whose sums are held at once."""
 AHEAD = 8192
-"""How many bytes ahead of the reads a witness is prefetched, over all its channels."""
+"""How many bytes ahead of the reads a witness is prefetched, over all its channels. Other roles than a grid's
+have smaller blocks, and take a quarter."""
 SAMPLE_SUMS = 1 << 11
 """Column sums that a probe holds at once."""
 LINE, PAGE = 64, 4096
@@ -115,7 +116,7 @@ def _setup(
         members=spec(members.dtype, working, lanes=lanes),
         keep=spec(torch.bool, torch.int32, lanes=lanes),
     )
-    lead = -(-AHEAD // (together * width * images.element_size()))
+    lead = -(-(AHEAD if layout == blocks.GRID else AHEAD // 4) // (together * width * images.element_size()))
     ahead = lead * images.stride(-2)
     if lead >= height and together > 1 and sampler == blocks.STORED:  # the same pixel of the next witness
         ahead = images.stride(int(count > 1))

@@ -1,6 +1,7 @@
 """`cwtorch compare`: several editors' results side by side."""
 
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,14 @@ def _named(arguments: list[str]) -> dict[str, str]:
             raise InputError(f"two editors are named {name!r}. Give each its own name, as in NAME=RESULTS.")
         folders[name] = path
     return folders
+
+
+def _show(text: str) -> None:
+    """Output that is redirected on Windows has no arrows, and may lack the letters of a name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "↑−".encode(encoding, errors="ignore"):
+        text = text.translate(str.maketrans("↑↓−", "^v-"))
+    typer.echo(text.encode(encoding, errors="backslashreplace").decode(encoding))
 
 
 def compare(
@@ -60,6 +69,6 @@ def compare(
         comparison.write(
             csv=csv, pairs_csv=pairs_csv, markdown=markdown, latex=latex, json=json, html=html, examples=examples
         )
-    typer.echo(comparison)
+    _show(str(comparison))
     if targets:
-        typer.echo(f"\nWrote {', '.join(str(paths[kind]) for kind in targets)}")
+        _show(f"\nWrote {', '.join(str(paths[kind]) for kind in targets)}")

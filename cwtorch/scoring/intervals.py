@@ -62,10 +62,10 @@ def _least_mean(hits: int, units: Counter[int]) -> float:
     """
     if not hits:
         return 0.0
-    from_singles = _from_singles(hits, units)
-    return (
-        from_singles if max(units) == 1 else max(from_singles, _from_binomial(hits, units), _from_chernoff(hits, units))
-    )
+    least = _from_singles(hits, units)
+    if len(units) > 1:  # with one size, the binomial bound is the better
+        least = max(least, _from_chernoff(hits, units))
+    return least if max(units) == 1 else _from_binomial(hits, units, least)
 
 
 def _from_singles(hits: int, units: Counter[int]) -> float:
@@ -74,8 +74,8 @@ def _from_singles(hits: int, units: Counter[int]) -> float:
     return units[1] * float(clopper_pearson(hits - others, units[1], TAIL)[0]) if hits > others else 0.0
 
 
-def _from_binomial(hits: int, units: Counter[int]) -> float:
-    """Tight for units of like size.
+def _from_binomial(hits: int, units: Counter[int], known: float = 0.0) -> float:
+    """Tight for units of like size. A `known` mean that it cannot improve on is returned at once.
 
     In convex order, S is below m·B, where m is the largest size and B is binomial over the n units with the same mean
     (Hoeffding). So P(S ≥ hits) ≤ E(B − h)₊ / (hits/m − h) for every h below hits/m (Bentkus).
@@ -86,11 +86,17 @@ def _from_binomial(hits: int, units: Counter[int]) -> float:
     seen = hits / largest
     # The best h is a whole number near the upper quantile of B, a fraction of a standard deviation below `seen`.
     h = np.arange(max(math.ceil(seen) - 8 - int(math.sqrt(min(seen, n - seen))), 0), math.ceil(seen))
-    low, high = 0.0, seen / n
+
+    def is_rare(p: float) -> bool:
+        excess = n * p * np.where(h > 0, bdtrc(np.maximum(h - 1, 0), n - 1, p), 1.0) - h * bdtrc(h, n, p)
+        return bool((excess <= TAIL * (seen - h)).any())
+
+    low, high = known / (n * largest), seen / n
+    if not is_rare(low):
+        return known
     for _ in range(_HALVINGS):
         p = (low + high) / 2
-        excess = n * p * np.where(h > 0, bdtrc(np.maximum(h - 1, 0), n - 1, p), 1.0) - h * bdtrc(h, n, p)
-        low, high = (p, high) if (excess <= TAIL * (seen - h)).any() else (low, p)
+        low, high = (p, high) if is_rare(p) else (low, p)
     return low * n * largest
 
 

@@ -90,7 +90,7 @@ def test_failures_never_flatter(stored):
 
 
 def test_perfect_copies_undefined_metrics_and_whole_masks(stored):
-    changes = {2: NOTHING, 3: NOTHING}
+    changes = {2: NOTHING, 3: FAILED | {"reason": None, "audited": 0.0}}  # the second as in format 1
     folders = {
         name: stored(changes, grade=[0.0] * 5, psnr=[top, 20, NAN, 30, NAN])
         for name, top in (("a", math.inf), ("b", 40))

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from contextlib import redirect_stdout
 from html import unescape
 
 import numpy as np
@@ -75,6 +76,12 @@ def test_the_command(stored, cli, tmp_path):
     ):
         code, _, error = cli("compare", *arguments)
         assert code == 2 and message in error
+
+
+def test_the_command_prints_in_a_narrow_encoding(stored, cli):
+    with redirect_stdout(out := io.TextIOWrapper(io.BytesIO(), "cp1252")):
+        assert cli("compare", f"猫={stored(grade=[0.0])}", f"b={stored(grade=[1.0])}")[0] == 0
+    assert rb"\u732b - b" in out.buffer.getvalue()
 
 
 def outlined(page):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -25,6 +26,11 @@ class Metric(NamedTuple):
     """The least and greatest value of any editor."""
 
 
+def _is_wholly_masked(table: pa.Table) -> Flags:
+    """Format 1 records no reason, but its audited share shows a mask over the whole image."""
+    return np.asarray(table["reason"].is_null().to_numpy() & (table["audited"].to_numpy() == 0))
+
+
 class Scores:
     """Each metric's values, and the notes on what was left out or filled in.
 
@@ -40,6 +46,7 @@ class Scores:
         reasons = (pc.equal(table["reason"], NOTHING_TO_AUDIT).fill_null(False) for table in joined.tables)
         nothing = np.stack([each.to_numpy() for each in reasons])
         valid, requested = joined.stacked("valid"), joined.stacked("requested")
+        nothing |= np.stack([_is_wholly_masked(table) for table in joined.tables]) & ~valid
         self.rated: Flags = np.asarray(~nothing.any(0))
         self.valid: Flags = valid & self.rated
         if not self.rated.all():

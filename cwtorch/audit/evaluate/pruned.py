@@ -15,6 +15,7 @@ from cwtorch.audit.evaluate.fused import FusedEvaluator
 from cwtorch.audit.images import working_dtype
 from cwtorch.audit.settings import Settings
 from cwtorch_kernels import dispatch
+from cwtorch_kernels.costs.bytewise import suits_byte_sums
 from cwtorch_kernels.costs.op import probe_costs, refine_costs
 from cwtorch_kernels.dispatch import Launches, transformed
 from cwtorch_kernels.inputs import Comparison
@@ -39,6 +40,11 @@ def _probe_step(batch: PairBatch, sampled: bool) -> int:
     return min(max(1 << int(math.log2(max(reach, 1))), LEAST_SIDE), sparsest)
 
 
+def _sums_bytes(settings: Settings, batch: PairBatch, shifts: tuple[int, ...]) -> bool:
+    loss, grid = settings.loss.kernel or "", batch.roles.cells or ()
+    return suits_byte_sums(batch.edited, batch.source, loss=loss, grid=grid, shifts=shifts)
+
+
 def should_prune(settings: Settings, batch: PairBatch) -> bool:
     """Whether pruning is likely to beat a full evaluation of such batches."""
     count, device = len(settings.atlas.names), batch.edited.device
@@ -47,6 +53,8 @@ def should_prune(settings: Settings, batch: PairBatch) -> bool:
     dtype = working_dtype(batch.source, batch.edited)
     _, warps, shifts = next(settings.atlas.witnesses(batch.source, settings.value_range, dtype))
     if device.type == "cuda" and (shifts or not batch.roles.cells):  # their kernels read every row there
+        return False
+    if device.type == "cpu" and _sums_bytes(settings, batch, shifts):
         return False
     work = batch.edited.numel() * count * (1 if warps is None or shifts else 4)
     few_cells = 8 * (settings.exceptions + 1) <= len(batch.roles) and _role_height(batch) >= LEAST_SIDE

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from cwtorch_kernels.buffers import REGISTERS, empty, spec
 from cwtorch_kernels.costs import cpu_blocks as blocks
+from cwtorch_kernels.costs import cpu_bytes
+from cwtorch_kernels.costs.bytewise import suits_byte_sums
 from cwtorch_kernels.costs.cpu_backward import backward_kernel
 from cwtorch_kernels.costs.cpu_blocks import ENTRY, Form, Plan, Specs
 from cwtorch_kernels.costs.cpu_grid import grid_kernel
@@ -194,8 +196,15 @@ def _with_dense_source(prepare: Callable[..., Any]) -> Callable[..., Any]:
 @reading(_Inputs._fields, **_STRIDED)
 def prepare_role_costs(*tensors: Any, **constants: Any) -> Callable[..., Tensor]:
     given = _Inputs(*tensors)
+    grid, shifts = constants["grid"], (0, 0) if given.warps is None else constants["shifts"]
+    in_levels = tuple(constants["levels"]) == (1, 0, 0, 255) and given.support.dtype == torch.float32
+    if in_levels and suits_byte_sums(*given[:2], loss=constants["loss"], grid=grid, shifts=shifts):
+        fills = given.warps is not None and given.known is None
+        return cpu_bytes.prepare(
+            *given[:2], keep=given.keep, support=given.support, fills=fills, grid=grid, shifts=shifts
+        )
     setup, working = _setup(given, **constants), given.support.dtype
-    run = _every_cell(setup, constants["grid"], step=1)
+    run = _every_cell(setup, grid, step=1)
 
     def launch(*tensors: Tensor | None) -> Tensor:
         costs = empty(setup.shape, working)

@@ -46,6 +46,7 @@ CASES = [
     Case("masks", "shifted", "rmse", (BRAIN, BYTE), (1, 13, 32), "pruned"),
     Case("weights", "stored", "rmse", (SINGLE, SINGLE), (1, 30, 40), "shared forward"),
     Case("weights", "identity", "rmse", (DOUBLE, DOUBLE), (2, 9, 7), "shared"),
+    Case("grid", "shifted", "rmse", (BYTE, BYTE), (3, 19, 101), "free borders scales"),
 ]
 """Between them they reach each GPU kernel, and each of its shapes."""
 

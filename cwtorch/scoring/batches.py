@@ -76,8 +76,9 @@ class Batch(NamedTuple):
 class _Stack:
     """Pairs of one shape. Its memory is used again, since fresh pages cost more than the copy into them."""
 
-    def __init__(self, roles: Roles | None) -> None:
-        self.roles = roles
+    def __init__(self, roles: Roles | None, room: int) -> None:
+        """It starts with `room` for that many pairs, and grows as needed."""
+        self.roles, self._room = roles, room
         self.rows: list[Row] = []
         self.arrays: dict[str, NDArray[Any]] = {}
         self.jpegs: list[JpegPair] = []
@@ -88,8 +89,8 @@ class _Stack:
         for name, array in pair.arrays.items():
             stack = self.arrays.get(name)
             if stack is None or count == len(stack):
-                self.arrays[name] = np.empty((max(2 * count, 1), *array.shape), array.dtype)
-                self.held += array.nbytes * max(count, 1)
+                self.arrays[name] = np.empty((2 * count or self._room, *array.shape), array.dtype)
+                self.held += array.nbytes * (count or self._room)
                 if stack is not None:
                     self.arrays[name][:count] = stack
             copy_into(self.arrays[name][count, ...], array)
@@ -119,6 +120,13 @@ class _Stack:
         yield Batch(rows, tensors, self.roles, jpegs)
 
 
+def _room_for(pair: Pair) -> int:
+    """How many such pairs fill a batch, if they are decoded."""
+    if pair.jpegs is not None:
+        return 1
+    return -(-BATCH_BYTES // max(sum(array.nbytes for array in pair.arrays.values()), 1))
+
+
 def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
     """Batches that together hold all pairs; none spans two strips. Each is valid until the next is drawn."""
     stacks: dict[Hashable, _Stack] = {}
@@ -129,7 +137,8 @@ def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
                 continue
             shapes = [(name, array.shape, array.dtype) for name, array in pair.arrays.items()]
             key = (id(pair.roles), pair.jpegs and pair.jpegs.shape, *shapes)
-            stacks[key] = stack = stacks.pop(key, None) or _Stack(pair.roles)  # the last used comes last
+            # The last used comes last. The first shape is often the only one, so it gets all its room at once.
+            stacks[key] = stack = stacks.pop(key, None) or _Stack(pair.roles, 1 if stacks else _room_for(pair))
             stack.add(pair)
             if stack.is_full:
                 yield from stack.empty()

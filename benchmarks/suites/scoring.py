@@ -6,6 +6,7 @@ The cases named "GPU-sized" set a GPU against the same host's CPUs, and need nei
 `python -m benchmarks.suites.scoring host` times the Python of the GPU's route, with no GPU.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -22,6 +23,8 @@ import torch
 from PIL import Image
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
+from torchmetrics import MeanSquaredError
+from torchmetrics.image import PeakSignalNoiseRatio, StructuralSimilarityIndexMeasure
 
 import cwtorch as cw
 from benchmarks.harness import Contest
@@ -180,6 +183,65 @@ def gpu_contest(atlas, device):
     return Contest(partial(scored, "ours", device, True), {peer: partial(scored, "cpu", "cpu", False)}, check, floors)
 
 
+def write_pie_bench(root, count, panels):
+    """JPEG sources and outputs of 512² a panel, and a mapping file whose masks are discs. Every tenth frees all."""
+    sources, edits = write_pairs(root, count, [(512, 512)], "RGB", "jpg")
+    sources = sources.rename(root / "annotation_images")
+    for path in sorted(edits.iterdir())[: DISTINCT if panels > 1 else 0]:  # the links to a file change with it
+        row = [np.asarray(Image.open(sources / path.name))] * (panels - 1) + [np.asarray(Image.open(path))]
+        Image.fromarray(np.hstack(row)).save(path)
+    mapping = {}
+    for index in range(count):
+        radius = 60 + index % 150
+        halves = {256 + y: int((radius**2 - y**2) ** 0.5) for y in range(1 - radius, radius)}
+        runs = [number for y, half in halves.items() for number in (512 * y + 256 - half, 2 * half)]
+        mask = [0, 512**2] if index % 10 == 9 else runs
+        mapping[f"{index:06d}"] = {"image_path": f"{index:06d}.jpg", "mask": mask, "editing_type_id": str(index % 10)}
+    (root / "mapping_file.json").write_text(json.dumps(mapping))
+    return root / "mapping_file.json", edits
+
+
+def pair_by_pair(mapping, edits, device):
+    """PSNR, MSE and SSIM in the way of PIE-Bench's script, but with each mask and image converted only once."""
+    metrics = PeakSignalNoiseRatio(data_range=1.0), MeanSquaredError(), StructuralSimilarityIndexMeasure(data_range=1.0)
+    psnr, mse, ssim = (metric.to(device) for metric in metrics)
+    rows = []
+    for entry in json.loads(mapping.read_text()).values():
+        keep = np.pad(np.ones((510, 510, 1), np.float32), [(1, 1), (1, 1), (0, 0)])
+        for start, length in zip(entry["mask"][::2], entry["mask"][1::2], strict=True):
+            keep.reshape(-1)[start : start + length] = 0
+        if not keep.any():
+            rows.append([np.nan] * 3)
+            continue
+        files = (Image.open(folder / entry["image_path"]) for folder in (mapping.parent / "annotation_images", edits))
+        arrays = (np.asarray(file, np.uint8)[:, -512:].astype(np.float32) / 255 * keep for file in files)
+        pair = [torch.from_numpy(array).permute(2, 0, 1)[None].to(device) for array in arrays]
+        rows.append([float(psnr(*pair)), float(mse(*(each.contiguous() for each in pair))), float(ssim(*pair))])
+    return np.array(rows)
+
+
+def pie_contest(count, panels, device):
+    scratch = tempfile.TemporaryDirectory()
+    root, names = Path(scratch.name), ["pie_psnr", "pie_mse", "pie_ssim"]
+    mapping, edits = write_pie_bench(root, count, panels)
+    auditor = cw.Auditor(cw.atlas.shifts(1), cw.grid(SIDE), threshold=THRESHOLD)
+    workers = torch.get_num_threads()
+
+    def product(scratch=scratch):
+        pairs = cw.scoring.Pairs(mapping, edits)
+        cw.scoring.score(pairs, auditor, root / "ours", metrics=names, device=device, restart=True, progress=False)
+        return pd.read_parquet(root / "ours" / "parts")[names].to_numpy()
+
+    def decoding():
+        files = Discarded([root / "annotation_images", edits], "RGB")
+        return list(DataLoader(files, -(-count // (4 * workers)), num_workers=workers))
+
+    # A GPU may decode JPEG to other pixels, and convolve in less precision.
+    check = partial(np.testing.assert_allclose, rtol=1e-4 if device.type == "cpu" else 0.1)
+    peers = {"torchmetrics, pair by pair, no audit": partial(pair_by_pair, mapping, edits, device)}
+    return Contest(product, peers, check, {"decoding alone": decoding})
+
+
 MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
 CASES = {
     "folders: 8,000 grey PNG 28²": partial(contest, 8000, [(28, 28)], "L", "png"),
@@ -189,6 +251,8 @@ CASES = {
     "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),
     "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
     "calibrate: 500 JPEG 401×299": partial(contest, 500, [(401, 299)], "RGB", "jpg", calibrate=True),
+    "PIE-Bench: 700 JPEG 512², three metrics": partial(pie_contest, 700, 1),
+    "PIE-Bench: 700 strips of four panels, three metrics": partial(pie_contest, 700, 4),
     "GPU-sized: JPEG 512², 25 shifts": partial(gpu_contest, partial(cw.atlas.shifts, 2)),
     "GPU-sized: JPEG 512², gain and bias": partial(gpu_contest, cw.atlas.gain_bias),
 }

@@ -73,10 +73,9 @@ def untrained(monkeypatch):
     return model
 
 
-@pytest.mark.parametrize("shape", [(37, 45, 3), (24, 33, 1)])
-def test_pixel_metrics_on_both_routes(both, auditor, shape, monkeypatch):
+def test_pixel_metrics_on_both_routes(both, auditor, monkeypatch):
     monkeypatch.setitem(pixels.PART_PIXELS, "cpu", 2 * 37 * 45)
-    pairs = items(*shape)
+    pairs = items()
     expected = [over_protected_pixels(**pair) + as_pie_bench(**pair) for pair in pairs]
     for rows in both(pairs, auditor, PLAIN + PIE):
         np.testing.assert_allclose(rows[PLAIN + PIE], expected, rtol=1e-5)

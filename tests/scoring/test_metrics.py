@@ -116,7 +116,9 @@ def test_networks_on_both_routes(both, auditor, untrained):
     for pair in pairs:
         images = [each.float().expand(1, 3, -1, -1) for each in zeroed(**pair)]
         structure = (similarities(pair["source"]) - similarities(pair["edited"])).square().mean()
-        expected.append([np.nan if images[0].isnan().any() else float(lpips(*images)), float(structure)])
+        expected.append(
+            [np.nan if images[0].isnan().any() else float(lpips(*(2 * each - 1 for each in images))), float(structure)]
+        )
     state = torch.get_rng_state()
     for rows in both(pairs, auditor, ["pie_lpips", "pie_structure"], workers=2):
         np.testing.assert_allclose(

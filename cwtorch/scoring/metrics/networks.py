@@ -19,7 +19,7 @@ SMALLEST_LPIPS_SIDE = 17
 
 
 class Lpips:
-    """torchmetrics' LPIPS on SqueezeNet. The script gives it values from 0 to 1, although it expects -1 to 1."""
+    """torchmetrics' LPIPS on SqueezeNet."""
 
     def __init__(self, device: torch.device) -> None:
         from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
@@ -35,7 +35,7 @@ class Lpips:
         return images.if_protected(images.in_parts(self._distances))
 
     def _distances(self, images: Images) -> Tensor:
-        distances: Tensor = self._network(*_in_rgb(images.blacked_out()))
+        distances: Tensor = self._network(*_in_rgb(images.blacked_out()), normalize=True)
         return distances.flatten()
 
 

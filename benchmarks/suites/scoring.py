@@ -183,12 +183,12 @@ def gpu_contest(atlas, device):
     return Contest(partial(scored, "ours", device, True), {peer: partial(scored, "cpu", "cpu", False)}, check, floors)
 
 
-def write_pie_bench(root, count, panels):
-    """JPEG sources and outputs of 512² a panel, and a mapping file whose masks are discs. Every tenth frees all."""
+def write_pie_bench(root, count):
+    """JPEG sources of 512², strips of four panels, and a mapping file whose masks are discs. Every tenth frees all."""
     sources, edits = write_pairs(root, count, [(512, 512)], "RGB", "jpg")
     sources = sources.rename(root / "annotation_images")
-    for path in sorted(edits.iterdir())[: DISTINCT if panels > 1 else 0]:  # the links to a file change with it
-        row = [np.asarray(Image.open(sources / path.name))] * (panels - 1) + [np.asarray(Image.open(path))]
+    for path in sorted(edits.iterdir())[:DISTINCT]:  # the links to a file change with it
+        row = [np.asarray(Image.open(sources / path.name))] * 3 + [np.asarray(Image.open(path))]
         Image.fromarray(np.hstack(row)).save(path)
     mapping = {}
     for index in range(count):
@@ -220,10 +220,10 @@ def pair_by_pair(mapping, edits, device):
     return np.array(rows)
 
 
-def pie_contest(count, panels, device):
+def pie_contest(count, device):
     scratch = tempfile.TemporaryDirectory()
     root, names = Path(scratch.name), ["pie_psnr", "pie_mse", "pie_ssim"]
-    mapping, edits = write_pie_bench(root, count, panels)
+    mapping, edits = write_pie_bench(root, count)
     auditor = cw.Auditor(cw.atlas.shifts(1), cw.grid(SIDE), threshold=THRESHOLD)
     workers = torch.get_num_threads()
 
@@ -251,8 +251,7 @@ CASES = {
     "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),
     "folders: 48 JPEG 1920×1080": partial(contest, 48, [(1920, 1080)], "RGB", "jpg"),
     "calibrate: 500 JPEG 401×299": partial(contest, 500, [(401, 299)], "RGB", "jpg", calibrate=True),
-    "PIE-Bench: 700 JPEG 512², three metrics": partial(pie_contest, 700, 1),
-    "PIE-Bench: 700 strips of four panels, three metrics": partial(pie_contest, 700, 4),
+    "PIE-Bench: 700 strips of four panels, three metrics": partial(pie_contest, 700),
     "GPU-sized: JPEG 512², 25 shifts": partial(gpu_contest, partial(cw.atlas.shifts, 2)),
     "GPU-sized: JPEG 512², gain and bias": partial(gpu_contest, cw.atlas.gain_bias),
 }

@@ -55,6 +55,15 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
         stamp = self._impl.locator.get_source_stamp()
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """Numba's key pickles the closure, where a compiled piece has a new identifier in every process.
+
+        Such a piece follows from the constants in its kernel's name, which `jit.specialised` puts there.
+        """
+        key = super()._index_key(signature, codegen)
+        pieces = any(numba.extending.is_jitted(cell.cell_contents) for cell in self._py_func.__closure__ or ())
+        return key[:2] if pieces else key
+
     def save_overload(self, signature: Any, data: Any) -> None:
         with suppress(OSError):  # a full disk costs the next process a compilation, and this one nothing
             super().save_overload(signature, data)

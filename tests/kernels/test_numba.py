@@ -11,7 +11,7 @@ import torch
 from numba.core import codegen
 
 from cwtorch_kernels.buffers import buffer, fetch, spec, store, view
-from cwtorch_kernels.jit import kernel
+from cwtorch_kernels.jit import inlined, kernel
 from cwtorch_kernels.simd import LANES
 
 
@@ -66,6 +66,16 @@ def test_a_damaged_cache_heals(folder, damage):
         again = kernel(triple)
         assert again(5) == 15
         assert again.stats.cache_hits.total() == hits
+
+
+def test_a_kernel_built_around_a_piece_is_found_in_the_cache(folder):
+    def build():
+        piece = inlined(triple)
+        return kernel(lambda value: piece(value))
+
+    build()(1)
+    again = build()
+    assert (again(5), again.stats.cache_hits.total()) == (15, 1)
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder):

@@ -55,11 +55,11 @@ ROWS = [
     Row("25 shifts, borders ignored", case("window", shape=LARGE, witnesses=25, extras="borders")),
     Row("25 shifts, borders ignored, with a mask", case("window", shape=LARGE, witnesses=25, extras="borders free")),
     Row("81 shifts, borders ignored", case("window", witnesses=81, extras="borders")),
-    Row("25 shifts, uint8", case("window", BYTE, LARGE, witnesses=25), 1.6),
+    Row("25 shifts, uint8", case("window", BYTE, LARGE, witnesses=25), 1.2),
     Row("25 shifts, uint8, borders ignored", case("window", BYTE, LARGE, witnesses=25, extras="borders")),
     Row("25 shifts, uint8, 333×517, with a mask", case("window", BYTE, ODD, 7, 25, extras="borders free")),
     Row("81 shifts, uint8, borders ignored", case("window", BYTE, witnesses=81, extras="borders")),
-    Row("rotations", case("warped", shape=LARGE, witnesses=9), 34),
+    Row("rotations", case("warped", shape=LARGE, witnesses=9), 29.2),
     Row("rotations, borders ignored", case("warped", shape=LARGE, witnesses=9, extras="borders")),
     Row("rotations of digits", case("warped", shape=DIGIT, side=4, witnesses=5)),
     Row("64 shared labels", case(roles="labels", extras="shared"), 11.5),
@@ -122,7 +122,7 @@ def whole(code):
 
 
 def main():
-    print("| Case | Kernel | Instructions a value | Prototype | Widest load, bits | Registers | Spills |")
+    print("| Case | Kernel | Instructions a value | Prototype | Widest load, bits | Registers | Spilled bytes |")
     print("|---|---|---|---|---|---|---|")
     for row in ROWS:
         if all(word in row.name for word in sys.argv[1:]):

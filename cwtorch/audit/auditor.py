@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from cwtorch import storage
 from cwtorch.atlas.base import Atlas, Callables, Range
-from cwtorch.audit import calibration, saving, scales
+from cwtorch.audit import calibration, presets, saving, scales
 from cwtorch.audit.actions import requested_action
+from cwtorch.audit.codecs import CodecLike, RoundTrips
 from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request, check_settings, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature, should_find
 from cwtorch.audit.explain.explanation import Explanation
@@ -45,6 +46,8 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "max_free": lambda value: number("max_free", value, 0, 1),
     "action_thresholds": lambda value: None if value is None else dict(value),
 }
+_CALIBRATED = ("atlas", "roles", "loss", "exceptions", "threshold", "min_support", "action_thresholds")
+"""The settings that a calibration holds for."""
 
 
 class Auditor(torch.nn.Module):
@@ -63,6 +66,8 @@ class Auditor(torch.nn.Module):
     Attributes:
         action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of
             these, and `threshold` is 1. Setting `threshold` drops them.
+        calibrated_on: for a preset, what it was calibrated on and what it guarantees. Calibrating again drops it, as
+            does setting the threshold, the atlas, the roles, the loss, `exceptions` or `min_support`.
 
     >>> import cwtorch as cw
     >>> auditor = Auditor(cw.atlas.shifts(1), cw.grid(2, 2), threshold=0.01)
@@ -73,6 +78,7 @@ class Auditor(torch.nn.Module):
     """
 
     action_thresholds: dict[str, float] | None
+    calibrated_on: str | None = None
     _evaluators: Memo
 
     def __init__(
@@ -104,6 +110,25 @@ class Auditor(torch.nn.Module):
         vars(self).update({name: _CHECKS[name](value), "_evaluators": Memo()})
         if name == "threshold":
             vars(self)["action_thresholds"] = None
+        if name in _CALIBRATED:
+            vars(self).pop("calibrated_on", None)
+
+    @classmethod
+    def preset(
+        cls, name: str, *, value_range: Range = (0, 1), free_margin: int = 0, max_free: float = MAX_FREE
+    ) -> Self:
+        """An auditor that is calibrated already. Its `calibrated_on` says on what.
+
+        "latent" suits editors that pass the picture through an autoencoder: `Auditor(cw.atlas.aligned(), cw.grid(8, 8),
+        loss="adaptive")` at coverage 0.95. It takes images of about 220×220 pixels and up.
+
+        >>> Auditor.preset("latent").threshold
+        1.0
+        """
+        arguments, statement = presets.read(name)
+        auditor = cls(**arguments, value_range=value_range, free_margin=free_margin, max_free=max_free)
+        auditor.calibrated_on = statement
+        return auditor
 
     @property
     def settings(self) -> Settings:
@@ -218,7 +243,10 @@ class Auditor(torch.nn.Module):
     def required_threshold(self) -> float:
         """The threshold. Raises if there is none yet."""
         if self.threshold is None:
-            raise InputError("this auditor has no threshold. Call calibrate(source, coherent), or pass threshold=.")
+            raise InputError(
+                "this auditor has no threshold. Call calibrate(source, coherent) or calibrate(source, codec=NAME), "
+                'pass threshold=, or take Auditor.preset("latent").'
+            )
         return self.threshold
 
     @torch.no_grad()
@@ -232,6 +260,7 @@ class Auditor(torch.nn.Module):
         action: Any = None,
         free: Free = None,
         roles: Roles | None = None,
+        codec: CodecLike | None = None,
     ) -> "Auditor":
         """Set the threshold so that a new coherent pair is accepted with probability at least `coverage`.
 
@@ -243,6 +272,8 @@ class Auditor(torch.nn.Module):
                 `unit`, `action`, `free` and `roles`.
             unit: an identifier per pair, such as its patient or object. The guarantee is then per unit.
             action: if given, `requested` is calibrated, and each action gets its own entry in `action_thresholds`.
+            codec: in place of `coherent`, what makes it from the sources: an autoencoder of diffusers or its name or
+                folder, "jpeg:QUALITY", or a function of float images (B,C,H,W) in `value_range`.
 
         Raises:
             InputError: a pair is invalid, or there are too few. The auditor is then unchanged.
@@ -255,7 +286,8 @@ class Auditor(torch.nn.Module):
         samples: list[scales.Sample] = []
         raw = copy.copy(self)
         raw.threshold, raw.loss = None, self.loss.with_calibration([])
-        for each in calibration.batches(source, given, dims=self.atlas.source_dims):
+        round_trips = None if codec is None else RoundTrips(codec, self.settings)
+        for each in calibration.batches(source, given, dims=self.atlas.source_dims, round_trips=round_trips):
             if should_find(each["free"]) and scales.are_fitted(raw.loss):
                 raise InputError(
                     "free was 'find', but the area that is found depends on the scales that are being calibrated. "
@@ -277,7 +309,7 @@ class Auditor(torch.nn.Module):
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """JSON and tensors that say everything about the auditor, callables aside."""
-        return saving.state_of(self.settings, self.threshold)
+        return saving.state_of(self.settings, self.threshold, self.calibrated_on)
 
     def fingerprint(self) -> str:
         """A hash that changes with any setting, threshold, role or witness. It cannot see into callables."""
@@ -301,9 +333,9 @@ class Auditor(torch.nn.Module):
         An atlas made of functions needs them again as `transforms`, under the same names. A `FeatureDistance` needs
         its `backbone`, with the same weights, and a loss of your own is passed again as `loss`.
         """
-        arguments, action_thresholds = saving.read(path, transforms=transforms, backbone=backbone, loss=loss)
+        arguments, attributes = saving.read(path, transforms=transforms, backbone=backbone, loss=loss)
         auditor = cls(**arguments)
-        auditor.action_thresholds = action_thresholds
+        auditor.action_thresholds, auditor.calibrated_on = attributes
         return auditor
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -311,7 +343,8 @@ class Auditor(torch.nn.Module):
         destination.update(saving.checkpoint_entries(prefix, self.threshold, self.action_thresholds, self.loss))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
-        """A checkpoint with no calibration leaves this one as it is."""
+        """A checkpoint with no calibration, or with the same, leaves this one as it is."""
         if (found := saving.checkpoint_calibration(state_dict, prefix, self.atlas)) is not None:
-            self.loss = saving.checkpoint_loss(state_dict, prefix, self.loss)
-            self.threshold, self.action_thresholds = found
+            loss = saving.checkpoint_loss(state_dict, prefix, self.loss)
+            if (loss.calibration(), *found) != (self.loss.calibration(), self.threshold, self.action_thresholds):
+                self.loss, (self.threshold, self.action_thresholds) = loss, found

@@ -1,7 +1,7 @@
 """Split-conformal thresholds from the grades of coherent pairs."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +13,7 @@ from cwtorch.audit.reasons import Reason
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described, number
 from cwtorch.errors import InputError
+from cwtorch.io import memory
 
 LEAST_ACTION_THRESHOLD = 1e-6
 """Costs are divided by an action's threshold, so one that calibrates to 0 gets this instead."""
@@ -41,11 +42,17 @@ def checked_units(unit: Any, pairs: int) -> list[Hashable]:
     return units
 
 
-def batches(source: Any, given: dict[str, Any], *, dims: int) -> Iterator[dict[str, Any]]:
+def batches(
+    source: Any, given: dict[str, Any], *, dims: int, round_trips: Callable[[Tensor], Tensor] | None = None
+) -> Iterator[dict[str, Any]]:
     """The arguments of `calibrate` as mappings, with `source` and every key of `given`, which holds the defaults."""
     if isinstance(source, Tensor | np.ndarray) or given["coherent"] is not None or not isinstance(source, Iterable):
-        if given["coherent"] is None:
-            raise InputError("coherent is missing. Pass edits that are known to be right, one for each source.")
+        if given["coherent"] is None and round_trips is None:
+            raise InputError(
+                "coherent is missing. Pass edits that are known to be right, one for each source, or a codec."
+            )
+        source = [{"source": source}]
+    elif round_trips is not None and isinstance(source, list | tuple) and all(map(memory.is_one_image, source)):
         source = [{"source": source}]
     for each in [source] if isinstance(source, Mapping) else source:
         if not isinstance(each, Mapping) or "source" not in each:
@@ -53,10 +60,14 @@ def batches(source: Any, given: dict[str, Any], *, dims: int) -> Iterator[dict[s
                 f"a batch was {described(each)} with no 'source'. Yield dicts with 'source' and 'coherent'."
             )
         each = {**given, **({"coherent": each["edited"]} if "edited" in each else {}), **each}
-        pairs = Pairs(each["source"], each["coherent"], each["action"], each["free"], each["roles"])
+        if round_trips is not None and each["coherent"] is not None:
+            raise InputError("there are both coherent edits and a codec to make them. Pass one or the other.")
+        edited = each["coherent" if round_trips is None else "source"]
+        pairs = Pairs(each["source"], edited, each["action"], each["free"], each["roles"])
         for batch, rows in batches_of(pairs, dims=dims):
             unit = entries("unit", each["unit"], rows, pairs)
-            yield {**each, **batch.options, "source": batch.source, "coherent": batch.edited, "unit": unit}
+            coherent = batch.edited if round_trips is None else round_trips(batch.source)
+            yield {**each, **batch.options, "source": batch.source, "coherent": coherent, "unit": unit}
 
 
 def finite_grades(verdict: Verdict, seen: int) -> list[float]:

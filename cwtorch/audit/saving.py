@@ -24,10 +24,13 @@ _PARTS = ("atlas", "roles", "loss")
 ByAction = dict[str, float] | None
 
 
-def state_of(settings: Settings, threshold: float | None) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def state_of(
+    settings: Settings, threshold: float | None, calibrated_on: str | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config: dict[str, Any] = {name: getattr(settings, name) for name in _NUMBERS}
     config["threshold"] = threshold
     config["action_thresholds"] = settings.action_thresholds and list(settings.action_thresholds.items())
+    config |= {} if calibrated_on is None else {"calibrated_on": calibrated_on}
     tensors: dict[str, Tensor] = {}
     for name in _PARTS:
         config[name], own = getattr(settings, name).state()
@@ -37,14 +40,14 @@ def state_of(settings: Settings, threshold: float | None) -> tuple[dict[str, Any
 
 def read(
     path: PathLike, *, transforms: Callables | None, backbone: torch.nn.Module | None, loss: LossLike | None
-) -> tuple[dict[str, Any], ByAction]:
-    """The arguments of a saved auditor, and its action thresholds."""
+) -> tuple[dict[str, Any], tuple[ByAction, str | None]]:
+    """The arguments of a saved auditor, and its `action_thresholds` and `calibrated_on`."""
     config, tensors = storage.load(path, "auditor", FORMAT, _MIGRATIONS)
     arguments = {name: config[name] for name in (*_NUMBERS, "threshold")}
     arguments["loss"] = restore_loss(config["loss"], _under("loss.", tensors), backbone=backbone, given=loss)
     arguments["atlas"] = Atlas.restore(config["atlas"], _under("atlas.", tensors), transforms)
     arguments["roles"] = Roles.restore(config["roles"], _under("roles.", tensors))
-    return arguments, config["action_thresholds"] and dict(config["action_thresholds"])
+    return arguments, (config["action_thresholds"] and dict(config["action_thresholds"]), config.get("calibrated_on"))
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

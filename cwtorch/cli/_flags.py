@@ -8,6 +8,7 @@ _OPTIONS = {
     r'\bcolumns=\{"(\w+)": "(\w+)"\}': r"--column \1=\2",
     r"\bcolumns=(?= )": "--column",
     r"(?<=as in )value_range=\(([\d.]+), ([\d.]+)\)": r"--value-range \1 \2",
+    r"\bfree=[\"']find[\"']": "--free find",
     r"\bmask_marks=(?=[ .])": "--mask-marks",
     r"\b(masks|labels)=FOLDER\b": r"--\1 FOLDER",
 }

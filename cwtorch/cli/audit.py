@@ -1,7 +1,7 @@
 """`cwtorch audit`: score pairs on disk into a result folder, and report on it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -14,6 +14,14 @@ METRICS = (
     "Also measure psnr, mse or ssim outside the mask; or PIE-Bench's pie_psnr, pie_mse, pie_ssim, pie_lpips or "
     "pie_structure."
 )
+NO_THRESHOLD = """there is no threshold. Pass one of:
+  --preset latent    for photographs from an editor that has an autoencoder, as Stable Diffusion does
+  --auditor FILE     from `cwtorch calibrate SOURCES --codec NAME`, or from `cwtorch calibrate --coherent PAIRS`
+  --threshold 0.02   the largest error to accept, for an editor that keeps the other pixels as they are"""
+NO_MASKS = (
+    "These pairs have no masks, so the intended edit counts as a fault too. If each edit changes one area, add "
+    "--free find --restart. If you have masks, add them with --masks."
+)
 
 
 def audit(
@@ -21,8 +29,10 @@ def audit(
     edits: shared.Edits = None,
     *,
     out: Annotated[Path, Option(help="The result folder. A run that was begun there is resumed.", file_okay=False)],
+    preset: Annotated[str | None, Option(metavar="latent", help="An auditor that is calibrated already.")] = None,
     auditor: Annotated[Path | None, Option(help="A saved auditor, as `cwtorch calibrate` writes.")] = None,
     threshold: Annotated[float | None, Option(help="Without --auditor: the largest grade to accept.")] = None,
+    free: Annotated[str | None, Option(metavar="find", help="With no mask, excuse the largest changed area.")] = None,
     fail_under: Annotated[float | None, Option(metavar="RATE", help="Exit with 1 if acceptance is lower.")] = None,
     metrics: Annotated[list[str] | None, Option(help=METRICS, metavar="NAME,...")] = None,
     csv: shared.Csv = None,
@@ -36,6 +46,7 @@ def audit(
     loss: shared.Loss = None,
     exceptions: shared.Exceptions = None,
     free_margin: shared.FreeMargin = None,
+    max_free: shared.MaxFree = None,
     border: shared.Border = None,
     ignore_saturated: shared.IgnoreSaturated = False,
     masks: shared.Masks = None,
@@ -46,12 +57,19 @@ def audit(
     value_range: shared.ValueRange = None,
 ) -> None:
     """Audit edited images against their sources, and write the results and a report."""
-    settings = {"threshold": threshold, "loss": loss, "exceptions": exceptions, "free_margin": free_margin}
+    settings = {"threshold": threshold, "loss": loss, "exceptions": exceptions}
+    freeing = shared.given(free_margin=free_margin, max_free=max_free)
     design = {"atlas": atlas, "grid": grid, "border": border, "ignore_saturated": ignore_saturated or None, **settings}
-    if auditor is None and threshold is None:
-        raise InputError("there is no threshold. Pass --auditor FILE from `cwtorch calibrate`, or --threshold 0.02.")
-    if auditor is not None and (clash := [name for name, value in design.items() if value is not None]):
-        raise InputError(f"--auditor already fixes --{clash[0].replace('_', '-')}. Pass one or the other.")
+    if auditor is None and preset is None and threshold is None:
+        raise InputError(NO_THRESHOLD)
+    if auditor is not None:
+        _refuse_beside("auditor", design | {"preset": preset})
+    elif preset is not None:
+        _refuse_beside("preset", design | {"threshold": None})
+    if free not in (None, "find"):
+        raise InputError(f"--free was {free!r}. Pass --free find, or a folder of masks with --masks.")
+    if max_free is not None and free is None:
+        raise InputError("--max-free limits the area of --free find. Pass both, or neither.")
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under was {fail_under:g}. Pass a share from 0 to 1, such as 0.95.")
 
@@ -71,12 +89,15 @@ def audit(
     files = shared.opened(
         pairs, edits, column, masks=masks, labels=labels, mask_marks=mask_marks, resize=resize, value_range=value_range
     )
-    judge = (
-        shared.designed(files, atlas, grid, border, ignore_saturated, **settings)
-        if auditor is None
-        else Auditor.load(auditor)
-    )
-    feed = Feed(files, judge)
+    if auditor is not None:
+        judge = Auditor.load(auditor)
+    elif preset is not None:
+        judge = Auditor.preset(preset, **shared.given(value_range=files.value_range))
+    else:
+        judge = shared.designed(files, atlas, grid, border, ignore_saturated, **settings)
+    for name, value in shared.given(threshold=threshold, **freeing).items():
+        setattr(judge, name, value)
+    feed = Feed(files, judge, free=free)
     with launched(out) as team:
         try:
             summary = score_in_team(
@@ -90,6 +111,9 @@ def audit(
         if not team.leads:  # with exit code 0, or torchrun would end the leader before it has written the report
             return
         typer.echo(summary)
+        is_mostly_rejected = summary.errors < summary.count and not summary.passes(0.8)
+        if is_mostly_rejected and judge.loss.name == "adaptive" and not (free or files.has_masks):
+            typer.echo(NO_MASKS)
         if csv is not None:
             scoring.export_csv(out, csv)
         if report:
@@ -100,3 +124,8 @@ def audit(
         cause = f"{summary.acceptance.hits:,} of {summary.rated:,} is under {fail_under:g}"
         typer.echo(f"Failed: {cause if summary.rated else 'every pair has nothing to audit'}.", err=True)
         raise typer.Exit(1)
+
+
+def _refuse_beside(option: str, others: dict[str, Any]) -> None:
+    if clash := next(iter(shared.given(**others)), None):
+        raise InputError(f"--{option} already fixes --{clash.replace('_', '-')}. Pass one or the other.")

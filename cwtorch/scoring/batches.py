@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     roles: Roles | None = None
     jpegs: Jpegs | None = None
     """`source` and `edited`, if they are still to be decoded."""
+    free: str | None = None
 
     def call(self, auditor: Auditor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The arguments with which `auditor` takes this batch."""
@@ -52,7 +53,7 @@ class Batch(NamedTuple):
         if "labels" in tensors:
             count = max(int(tensors["labels"].max()), auditor.exceptions) + 1
             roles = Roles.from_labels(tensors["labels"], count=count)
-        options = {"action": tensors.get("action"), "free": tensors.get("free"), "roles": roles}
+        options = {"action": tensors.get("action"), "free": tensors.get("free", self.free), "roles": roles}
         return tensors["witnesses" if "witnesses" in tensors else "source"], tensors["edited"], options
 
     def to(self, device: torch.device) -> "Batch":
@@ -66,7 +67,7 @@ class Batch(NamedTuple):
             start, stop, _ = pairs.indices(len(self.rows))
             lengths = jpegs.lengths[2 * start : 2 * stop]
             jpegs = Jpegs(jpegs.data.narrow(0, sum(jpegs.lengths[: 2 * start]), sum(lengths)), lengths, jpegs.shape)
-        return Batch(self.rows[pairs], tensors, self.roles, jpegs)
+        return self._replace(rows=self.rows[pairs], tensors=tensors, jpegs=jpegs)
 
     def halves(self) -> list["Batch"]:
         middle = len(self.rows) // 2
@@ -76,9 +77,9 @@ class Batch(NamedTuple):
 class _Stack:
     """Pairs of one shape. Its memory is used again, since fresh pages cost more than the copy into them."""
 
-    def __init__(self, roles: Roles | None, room: int) -> None:
+    def __init__(self, first: Pair, room: int) -> None:
         """It starts with `room` for that many pairs, and grows as needed."""
-        self.roles, self._room = roles, room
+        self.roles, self.free, self._room = first.roles, first.free, room
         self.rows: list[Row] = []
         self.arrays: dict[str, NDArray[Any]] = {}
         self.jpegs: list[JpegPair] = []
@@ -117,7 +118,7 @@ class _Stack:
             self.held -= len(data)
         self.rows, self.jpegs, self.filled = [], [], 0
         tensors = {name: torch.from_numpy(stack[: len(rows)]) for name, stack in self.arrays.items()}
-        yield Batch(rows, tensors, self.roles, jpegs)
+        yield Batch(rows, tensors, self.roles, jpegs, self.free)
 
 
 def _room_for(pair: Pair) -> int:
@@ -138,7 +139,7 @@ def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
             shapes = [(name, array.shape, array.dtype) for name, array in pair.arrays.items()]
             key = (id(pair.roles), pair.jpegs and pair.jpegs.shape, *shapes)
             # The last used comes last. The first shape is often the only one, so it gets all its room at once.
-            stacks[key] = stack = stacks.pop(key, None) or _Stack(pair.roles, 1 if stacks else _room_for(pair))
+            stacks[key] = stack = stacks.pop(key, None) or _Stack(pair, 1 if stacks else _room_for(pair))
             stack.add(pair)
             if stack.is_full:
                 yield from stack.empty()
@@ -204,8 +205,11 @@ def _columns(
     names = ["accepted", "grade", "witness", "requested", "requested_witness", "local", "repair", "audited", "valid"]
     names += ["reason", *_CONVEX, *(["patchwork", "certificate", "blocked"] if diagnostics else [])]
     fields = {name: values for name in names if (values := getattr(verdict, name, None)) is not None}
+    free = batch.tensors.get("free")
+    if (found := getattr(verdict, "free", None)) is not None:
+        free, fields["free_share"] = found, found.sum((1, 2)).float() / found[0].numel()
     if diagnostics and "source" in batch.tensors:
-        images = Images(batch.tensors["source"], edited, _flags(options["free"]), auditor.value_range)
+        images = Images(batch.tensors["source"], edited, _flags(free), auditor.value_range)
         fields |= _changes(images)
         if metrics is not None and metrics.names:
             fields |= metrics(images)

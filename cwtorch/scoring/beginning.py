@@ -66,6 +66,8 @@ def same_run(path: Path, run: Run) -> Folder:
         raise InputError(
             f"{path} holds results for other input ({counts}): the ids, paths or reading options differ. {ELSEWHERE}"
         )
+    if old.free != run.free:
+        raise InputError(f'{path} was begun {"with" if old.free else "without"} free="find". {ELSEWHERE}')
     for name, then, now in (("metrics", old.metrics, run.metrics), ("columns", old.extra_columns, run.extra_columns)):
         if set(then) != set(now):
             raise InputError(f"{path} was begun with the {name} {then}, and now they are {now}. {ELSEWHERE}")

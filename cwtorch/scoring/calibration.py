@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from cwtorch.audit import Auditor, calibration, scales
+from cwtorch.audit.codecs import CodecLike
 from cwtorch.errors import InputError
 from cwtorch.scoring import stream
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row
+from cwtorch.scoring.sources import RoundTripFeed
 from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, first_few, skipped_note
 
 _PAIRS_FOR_MASK_CHECK = 32
@@ -24,6 +26,7 @@ def calibrate(
     auditor: Auditor,
     coverage: float = 0.975,
     *,
+    codec: CodecLike | None = None,
     device: str | torch.device | None = None,
     workers: int | None = None,
     progress: bool = True,
@@ -33,6 +36,9 @@ def calibrate(
     It calibrates per unit and per action if the pairs have them, and returns `auditor`. Pairs with nothing to audit
     are left out, as they are from rates. It warns of those, of skipped files, and of masks that look inverted.
 
+    With a `codec`, as in `Auditor.calibrate`, only the sources are used, and `pairs` may also be a folder of them, or a
+    Dataset of images.
+
     Raises:
         InputError: a pair is unreadable or otherwise invalid, or there are too few. The auditor is then unchanged.
     """
@@ -40,7 +46,7 @@ def calibrate(
     def warn(note: str) -> None:
         warnings.warn(note, stacklevel=4)
 
-    set_threshold(pairs, auditor, coverage, device=device, workers=workers, say=warn, progress=progress)
+    set_threshold(pairs, auditor, coverage, codec=codec, device=device, workers=workers, say=warn, progress=progress)
     return auditor
 
 
@@ -49,20 +55,22 @@ def set_threshold(
     auditor: Auditor,
     coverage: float,
     *,
+    codec: CodecLike | None,
     device: str | torch.device | None,
     workers: int | None,
     say: Callable[[str], object],
     progress: bool = True,
 ) -> int:
     """`calibrate`, which tells its notes to `say` and returns the number of pairs that it used."""
-    share, feed = calibration.checked_coverage(coverage), Feed(pairs, auditor, version="")
-    chosen = stream.chosen_device(device)
+    share, chosen = calibration.checked_coverage(coverage), stream.chosen_device(device)
+    feed = Feed(pairs, auditor, version="") if codec is None else RoundTripFeed(pairs, auditor, codec, chosen)
+    workers = workers if codec is None else 0  # a forked process cannot use a model
     feed.auditor = raw = copy.copy(auditor)
     raw.threshold, raw.loss = 0.0, auditor.loss.with_calibration([])
     if feed.files is not None:
         if feed.files.skipped:
             say(skipped_note(feed.files.skipped))
-        if feed.files.mask_marks is not None and (masks := _mask_check(feed, chosen)).looks_inverted:
+        if codec is None and feed.files.mask_marks and (masks := _mask_check(feed, chosen)).looks_inverted:
             say(str(masks))
     grades: list[float] = []
     units: list[Any] = []

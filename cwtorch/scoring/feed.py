@@ -17,6 +17,7 @@ from cwtorch import storage, tables
 from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Reason, Roles
 from cwtorch.audit.actions import action_indices
+from cwtorch.audit.evaluate.batch import should_find
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch.io import memory
@@ -38,6 +39,8 @@ class Pair(NamedTuple):
     arrays: dict[str, NDArray[Any]]
     roles: Roles | None = None
     jpegs: JpegPair | None = None
+    free: str | None = None
+    """What stands for the mask if the pair has none: "find"."""
 
 
 class _NarrowDataError(InputError):
@@ -68,16 +71,20 @@ class _InOrder:
 class Feed:
     """`pairs`, checked against `auditor`. With a `version`, a Dataset is trusted not to have changed."""
 
-    def __init__(self, pairs: Any, auditor: Auditor, version: str | None = None) -> None:
+    def __init__(self, pairs: Any, auditor: Auditor, version: str | None = None, *, free: str | None = None) -> None:
         if not isinstance(auditor, Auditor):
             raise InputError(f"auditor was {described(auditor)}. Pass a cw.Auditor; Auditor.load reads a saved one.")
+        if free is not None and not should_find(free):
+            raise InputError(f"free was {described(free)}. Pass 'find', or give each pair its own mask.")
+        if free and auditor.atlas.convex:
+            raise InputError(f'the atlas {auditor.atlas.kind} cannot use free="find". Give each pair a mask.')
         pairs = Pairs(pairs) if isinstance(pairs, str) or hasattr(pairs, "__fspath__") else pairs
         if isinstance(pairs, IterableDataset) or (isinstance(pairs, Iterable) and not hasattr(pairs, "__getitem__")):
             pairs = _InOrder(pairs)
         if not isinstance(pairs, Sized) or isinstance(pairs, Mapping) or not len(pairs):
             raise InputError(f"pairs was {described(pairs)} with no items. Pass cw.scoring.Pairs or a Dataset.")
         self.items: Any = pairs
-        self.auditor, self.version = auditor, version
+        self.auditor, self.version, self.free = auditor, version, free
         self.files = pairs if isinstance(pairs, Pairs) else None
         self._stored = auditor.atlas.source_dims == 5
         self._order: list[int] | None = None
@@ -160,7 +167,7 @@ class Feed:
             finally:
                 row["source_checksum"] = self.files.source_checksum(position)
             _note_resize(row, item)
-            return Pair(row, self._suited(row, item, _arrays(item)), item.get("roles"), item.get("jpegs"))
+            return Pair(row, self._suited(row, item, _arrays(item)), item.get("roles"), item.get("jpegs"), self.free)
         except Exception as error:  # one bad item must not end a run of a million
             reason = Reason.RANGE_TOO_WIDE.text if isinstance(error, _NarrowDataError) else UNREADABLE
             return Pair(failed(row, error, reason), {})
@@ -176,7 +183,7 @@ class Feed:
         arrays = self._channels_first(arrays)
         if "source" in arrays:
             row["source_checksum"] = zlib.crc32(np.ascontiguousarray(arrays["source"]).data)
-        return Pair(row, self._suited(row, item, arrays), roles)
+        return Pair(row, self._suited(row, item, arrays), roles, free=self.free)
 
     def _channels_first(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         """Images as NumPy and Pillow hold them, (H,W) or (H,W,C), as (C,H,W)."""

@@ -126,10 +126,27 @@ def from_folders(folders: Mapping[str, Path]) -> Listing:
             f"no file in {folders['source']} (such as {first!r}) has the stem of one in {folders['edited']} "
             f"(such as {second!r}). Give partners the same name, or list them in a manifest."
         )
+    return _matched(files, folders, skipped)
+
+
+def _matched(files: Mapping[str, dict[str, str]], folders: Mapping[str, Path], skipped: list[str]) -> Listing:
     ids = sorted(files["source"].keys() | files["edited"].keys())
     cells = {"id": ids} | {name: [found.get(each, "") for each in ids] for name, found in files.items()}
     roots = {name: os.path.abspath(folder) for name, folder in folders.items()}
     return Listing(_arrays(cells), roots, skipped=skipped)
+
+
+def from_sources(folder: Path, *, masks: Path | None, labels: Path | None) -> Listing:
+    """Each source is listed as its own edit."""
+    skipped: list[str] = []
+    folders = {name: each for name, each in (("source", folder), ("mask", masks), ("labels", labels)) if each}
+    files = {name: _images_in(each, skipped) for name, each in folders.items()}
+    files["edited"], folders["edited"] = files["source"], folder
+    return _matched(files, folders, skipped)
+
+
+def has_shards(folder: Path) -> bool:
+    return any(file.suffix.lower() in _PARQUET and not is_run_file(file) for file in folder.glob("[!.]*"))
 
 
 def from_pie_bench(mapping: Path, edits: Path) -> Listing:

@@ -74,15 +74,21 @@ class Pairs(Dataset[dict[str, Any]]):
         self.locations = {name: os.path.abspath(path) for name, path in paths.items() if path is not None}
         self.columns, self.mask_marks, self.resize = dict(columns or {}), mask_marks, bool(resize)
         self.value_range = None if value_range is None else checked_range(value_range)
-        self._listing = found = _list({name: Path(path) for name, path in paths.items() if path is not None}, columns)
+        self._listing = found = self._listed(
+            {name: Path(path) for name, path in paths.items() if path is not None}, columns
+        )
         self._files = [name for name in found.cells if name not in TAGS]
         self._tags = [name for name in TAGS if name in found.cells]
         self.witness_names = tuple(name.removeprefix(WITNESS) for name in self._files if name.startswith(WITNESS))
         self.ignored_columns, self.has_labels = tuple(found.ignored), "labels" in found.cells
+        self.has_masks = "mask" in found.cells
         self.skipped, self.extra_columns = tuple(found.skipped), tuple(found.extras)
         self._last_source: tuple[int, int] | None = None
         self._last_row: tuple[int | None, dict[str, str | None]] = None, {}
         self._check_marks()
+
+    def _listed(self, paths: dict[str, Path], columns: Mapping[str, str] | None) -> listing.Listing:
+        return _list(paths, columns)
 
     def _check_marks(self) -> None:
         found, marks = self._listing, self.mask_marks

@@ -94,7 +94,7 @@ class Pipeline:
                 except RuntimeError:
                     return None
                 images = {"source": source, "edited": edited}
-            return Batch(batch.rows, images | batch.to(self._device).tensors, batch.roles)
+            return batch._replace(tensors=images | batch.to(self._device).tensors, jpegs=None)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

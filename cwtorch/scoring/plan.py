@@ -33,6 +33,10 @@ class Run:
     """The names of the rows' further columns of numbers."""
     extra_columns: list[str] = field(default_factory=list)
     """The names of their further columns of text, from the input."""
+    free: str | None = None
+    """Is "find" if the intended edit was looked for in the pairs that have no mask."""
+    calibrated_on: str | None = None
+    """A preset's statement of its calibration."""
     format: int = FORMAT
 
     def text(self) -> str:

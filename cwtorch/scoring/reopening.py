@@ -44,7 +44,7 @@ def _feed(folder: Folder, pairs: Any, auditor: Auditor | None) -> Feed:
             raise InputError(f"{AUDITOR_FILE} is no longer the auditor that scored this run.")
     if pairs is None:
         pairs = files_of(folder)
-    return Feed(pairs, auditor, version="")
+    return Feed(pairs, auditor, version="", free=folder.run.free)
 
 
 def reopened(folder: Folder, pairs: Any = None, auditor: Auditor | None = None) -> Feed | str:

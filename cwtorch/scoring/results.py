@@ -59,6 +59,7 @@ SCHEMA = pa.schema(
         "changed_outside": pa.float64(),
         "reason": pa.string(),
         "resize": pa.string(),
+        "free_share": pa.float64(),
         "source_checksum": pa.uint32(),
     }
 )

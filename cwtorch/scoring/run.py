@@ -34,6 +34,7 @@ def score(
     auditor: Auditor,
     out: PathLike,
     *,
+    free: str | None = None,
     metrics: str | Iterable[str] | None = None,
     device: str | torch.device | None = None,
     workers: int | None = None,
@@ -51,6 +52,7 @@ def score(
         pairs: a `Pairs`, the path of a manifest, or any Dataset of `(source, edited)` or of dicts with `source` and
             `edited`, and optionally `id`, `free`, `labels` or `roles`, `witnesses`, `action`, `unit` and `group`.
             A manifest's other columns, and the other scalars of a Dataset's first item, become columns of text.
+        free: with "find", a pair that has no mask takes its largest changed area for the intended edit.
         metrics: further columns, from "psnr", "mse" and "ssim" over the protected pixels, and PIE-Bench's "pie_psnr",
             "pie_mse", "pie_ssim", "pie_lpips" and "pie_structure".
         device: by default a GPU, if there is one.
@@ -65,7 +67,7 @@ def score(
         InputError: `out` holds results of another auditor or other input, or another file under a name that the
             run needs; or a metric's network cannot be loaded. `out` is left as it was.
     """
-    feed = Feed(pairs, auditor, version)
+    feed = Feed(pairs, auditor, version, free=free)
     with launched(Path(out), shard) as team:
         options: dict[str, Any] = {"device": device, "workers": workers, "part_size": part_size}
         return score_in_team(team, feed, Path(out), metrics=metrics, restart=restart, progress=progress, **options)
@@ -169,8 +171,7 @@ def _planned(
     feed: Feed, out: Path, metrics: list[str], *, part_size: int | None, processes: int, device: torch.device
 ) -> Run:
     auditor, files = feed.auditor, feed.files
-    if auditor.threshold is None:
-        raise InputError("this auditor has no threshold. Calibrate it first, or pass threshold=.")
+    threshold = auditor.required_threshold()
     if metrics:
         feed.check_sources()
     size = min(max(-(-len(feed) // (8 * processes)), 16), 1024) if part_size is None else part_size
@@ -187,7 +188,7 @@ def _planned(
         part_size=whole_number("part_size", size, 1),
         auditor=auditor.fingerprint(),
         input=feed.fingerprint(),
-        threshold=float(auditor.threshold),
+        threshold=float(threshold),
         description=f"atlas: {atlas.kind} ({witnesses or 'unnamed'}); roles: {regions}; loss: {auditor.loss}; "
         f"exceptions: {auditor.exceptions}",
         grid=None if grid is None else list(grid),
@@ -198,6 +199,8 @@ def _planned(
         skipped=[] if files is None else [_relative(file, out) for file in files.skipped],
         metrics=metrics,
         extra_columns=feed.keep_extra_columns(metrics),
+        free=feed.free,
+        calibrated_on=auditor.calibrated_on,
     )
 
 

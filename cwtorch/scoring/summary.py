@@ -154,6 +154,7 @@ class Summary(Tally):
         acceptance, local_acceptance, patchwork_rate: each a `Rate`.
         by: for "action" and "group", a `Tally` for each value.
         metrics: for each metric of the run, its `mean` over the `count` pairs that have a value.
+        found: with `free="find"`, the `mean` share of the picture that was freed, over `count` pairs.
         reasons: the number of pairs with no real result, for each reason.
         unchanged: valid pairs whose edit did nothing.
         resized: the number of pairs whose sizes were matched, for each way of matching them.
@@ -169,6 +170,7 @@ class Summary(Tally):
         self.resized: Counter[str] = Counter()
         self.by: dict[str, dict[str, Tally]] = {"action": defaultdict(Tally), "group": defaultdict(Tally)}
         self.metrics = {name: Mean() for name in run.metrics}
+        self.found = Mean()
         self.blocking: Counter[int] = Counter()
         self.worst: list[Row] = []
         self.failures: list[Row] = []
@@ -188,7 +190,9 @@ class Summary(Tally):
         for name, mean in self.metrics.items():
             mean.add(countable(name, table[name].to_numpy()))
         self.resized.update(table["resize"].drop_null().to_pylist())
-        self.masks.add(columns["changed"], table["changed_outside"].to_numpy())
+        found = table["free_share"].to_numpy()
+        self.found.add(found)
+        self.masks.add(np.where(np.isnan(found), columns["changed"], np.nan), table["changed_outside"].to_numpy())
         for name, tallies in self.by.items():
             members: dict[str, list[int]] = defaultdict(list)
             for row, label in enumerate(table[name].to_pylist() if table[name].null_count < len(table) else ()):
@@ -226,6 +230,8 @@ class Summary(Tally):
             f"Patchworks       {self.patchwork_rate}",
             f"Audited share    {percent(self.audited.mean)} of an image, on average",
         ]
+        if self.found.count:
+            lines.append(f"Found edit       {percent(self.found.mean)} of an image, on average; it is not audited")
         for name, each in self.metrics.items():
             over = "" if each.count == self.count else f", over the {each.count:,} pairs that have a value"
             lines.append(f"{'Mean ' + name:<16} {each.mean:.4g}{over}" if each.count else f"{'Mean ' + name:<16} n/a")
@@ -237,6 +243,8 @@ class Summary(Tally):
             lines.append(skipped_note(self.skipped))
         if self.masks.looks_inverted:
             lines.append(str(self.masks))
+        if self.run.calibrated_on:
+            lines.append(printable(self.run.calibrated_on))
         # A file name may hold a terminal's control codes.
         return "\n".join(lines + [f"Error in {row['id']!r}: {printable(row['error'])}" for row in self.failures[:3]])
 

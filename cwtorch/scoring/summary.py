@@ -154,7 +154,7 @@ class Summary(Tally):
         acceptance, local_acceptance, patchwork_rate: each a `Rate`.
         by: for "action" and "group", a `Tally` for each value.
         metrics: for each metric of the run, its `mean` over the `count` pairs that have a value.
-        found: with `free="find"`, the `mean` share of the picture that was freed, over `count` pairs.
+        found: with `free="find"`, the `mean` share of the picture that was freed, over `count` valid pairs.
         reasons: the number of pairs with no real result, for each reason.
         unchanged: valid pairs whose edit did nothing.
         resized: the number of pairs whose sizes were matched, for each way of matching them.
@@ -191,7 +191,7 @@ class Summary(Tally):
             mean.add(countable(name, table[name].to_numpy()))
         self.resized.update(table["resize"].drop_null().to_pylist())
         found = table["free_share"].to_numpy()
-        self.found.add(found)
+        self.found.add(found[valid])
         self.masks.add(np.where(np.isnan(found), columns["changed"], np.nan), table["changed_outside"].to_numpy())
         for name, tallies in self.by.items():
             members: dict[str, list[int]] = defaultdict(list)

@@ -62,7 +62,7 @@ def test_scoring_finds_the_edit_where_there_is_no_mask(edits, tmp_path, monkeypa
     rows, verdict = cw.scoring.read_results(tmp_path), auditor(*edits, free="find")
     assert rows.accepted.tolist() == [True, False, False, False] and rows.valid.tolist() == [True, True, False, True]
     assert rows.free_share[:2].tolist() == pytest.approx([AREA.float().mean().item()] * 2, rel=0.15)
-    assert rows.free_share[2:].isna().all() and rows.psnr[0] > 28 > rows.psnr[3]
+    assert rows.free_share[2] == 0 and rows.free_share.isna()[3] and rows.psnr[0] > 28 > rows.psnr[3]
     assert rows.parameters[0] == pytest.approx(verdict.parameters[0].numpy(), abs=1e-4)
     assert summary.found.count == 2 and summary.masks.edited == 1 and auditor.calibrated_on in str(summary)
     with pytest.raises(cw.InputError, match='begun with free="find"'):

@@ -74,7 +74,7 @@ class Aligned(Atlas):
     def fit(self, source: Tensor, edited: Tensor, *, keep: Tensor | None, value_range: Range) -> Alignment:
         """Fit each pair on its pixels in `keep` (R,H,W), on its device and with nothing read on the host."""
         height, width = edited.shape[2:]
-        side = max(round(math.sqrt(height * width) / FINEST), 1)
+        side = max(min(round(math.sqrt(height * width) / FINEST), min(height, width) // LEAST_SIDE), 1)
         levels = *scale_of(edited, value_range), *scale_of(source, value_range)
         cells = cell_moments(edited.detach(), source.detach(), keep=keep, side=side, levels=levels).float()
         centre, kept = (width / (2 * side), height / (2 * side)), cells[:, KEPT] > 0

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from cwtorch.audit.losses.adaptive import TYPICAL_SCALES, Adaptive, enlarged
+from cwtorch.audit.losses.adaptive import TYPICAL_SCALES, Adaptive
 from cwtorch_kernels.adaptive.op import tile_errors
 from cwtorch_kernels.adaptive.reference import COARSE, FINE, TILE_TEXTURE
 from cwtorch_kernels.areas.op import label_areas
-from cwtorch_kernels.cells.reference import ERROR_VARIANCE, KEPT, blurred, means_of
+from cwtorch_kernels.cells.reference import ERROR_VARIANCE, KEPT, blurred, enlarged, means_of
 from cwtorch_kernels.scope.op import keep_pixels
 
 FINE_SHARE, FLOOR = 0.2, 0.02**2

@@ -45,6 +45,9 @@ class Evaluator(ABC):
         pixel_loss: the cost kernel's name for the loss, if that and the atlas's images are all there is to a cost.
     """
 
+    cpu_chunks = 1
+    """A part on the CPU holds this many times `CHUNK_VALUES`."""
+
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         self.settings, self.atlas, self.pixel_loss = settings, settings.atlas, settings.loss.kernel
         self.dtype, self.device = images.working_dtype(batch.source, batch.edited), batch.edited.device
@@ -52,7 +55,7 @@ class Evaluator(ABC):
         self.size = height, width
         self.chunk_size = _pairs_that_fit(len(self.atlas.names), len(batch.roles), self.atlas.cell_size(channels))
         if self.renders:
-            values = CHUNK_VALUES["cpu" if self.device.type == "cpu" else "cuda"]
+            values = self.cpu_chunks * CHUNK_VALUES["cpu"] if self.device.type == "cpu" else CHUNK_VALUES["cuda"]
             self.chunk_size = min(self.chunk_size, max(values // (channels * height * width), 1))
         self.scales = self._action_scales()
         self._miniature = images.miniature_limits(settings.value_range) if batch.source.is_floating_point() else ()

@@ -7,9 +7,9 @@ from cwtorch.atlas.alignment import Aligned
 from cwtorch.audit.evaluate import areas
 from cwtorch.audit.evaluate.batch import PairBatch
 from cwtorch.audit.evaluate.fitted import Findings, FittedEvaluator
-from cwtorch.audit.losses.adaptive import Adaptive, enlarged
+from cwtorch.audit.losses.adaptive import Adaptive
 from cwtorch.audit.reasons import Reason
-from cwtorch_kernels.cells.reference import KEPT
+from cwtorch_kernels.cells.reference import KEPT, enlarged
 
 EVERYWHERE = 0.5
 """An edit has changed everything if it has changed more than this share, and more than it may."""

@@ -13,11 +13,12 @@ from cwtorch.audit.evaluate.batch import PairBatch, Request
 from cwtorch.audit.evaluate.rendered import RenderedEvaluator
 from cwtorch.audit.explain.explanation import Explanation, explain_table
 from cwtorch.audit.losses import WitnessGroup
-from cwtorch.audit.losses.adaptive import Adaptive, RoleErrors, enlarged, is_flat
+from cwtorch.audit.losses.adaptive import Adaptive, RoleErrors, is_flat
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import Verdict, reason_codes
 from cwtorch_kernels.adaptive.reference import POSITION
+from cwtorch_kernels.cells.reference import enlarged
 from cwtorch_kernels.inputs import Scope
 from cwtorch_kernels.resample.reference import KNOTS
 from cwtorch_kernels.scope.op import weigh_roles
@@ -69,6 +70,8 @@ class Findings(NamedTuple):
 
 class FittedEvaluator(RenderedEvaluator):
     """For the aligned atlas with any loss, and for the adaptive loss with any finite atlas."""
+
+    cpu_chunks = 4  # it takes many small steps, whose cost is by the part
 
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         self.adaptive = settings.loss if isinstance(settings.loss, Adaptive) else None

@@ -17,6 +17,7 @@ from cwtorch.memo import Memo
 from cwtorch_kernels.adaptive import reference as planes
 from cwtorch_kernels.adaptive.op import role_measures, tile_errors
 from cwtorch_kernels.cells.op import cell_moments
+from cwtorch_kernels.cells.reference import enlarged
 
 KINDS = ("fine detail", "coarse structure", "colour", "lost detail", "invented detail", "position")
 TYPICAL_SCALES = (2.0, 0.5, 0.3, 1.3, 0.75, 0.3)
@@ -172,9 +173,3 @@ class Adaptive(Loss):
 def is_flat(measures: Tensor) -> Tensor:
     """(B,): no witness has any texture in any role."""
     return (measures[..., planes.TEXTURE] < FLAT).all((1, 2))
-
-
-def enlarged(maps: Tensor, side: int, height: int, width: int) -> Tensor:
-    """(B,h,w) with each entry repeated over a square, cut to (B,height,width)."""
-    squares = maps[:, :, None, :, None].expand(-1, -1, side, -1, side)
-    return squares.flatten(3).flatten(1, 2)[:, :height, :width]

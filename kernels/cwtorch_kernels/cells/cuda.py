@@ -1,4 +1,4 @@
-"""The Triton kernel for cell moments. A program holds every pixel of a run of cells, so it reads each once."""
+"""The Triton kernels for cell moments. Forward, a program holds all pixels of a run of cells, and reads each once."""
 
 from collections.abc import Callable, Sequence
 
@@ -94,6 +94,81 @@ def prepare_cell_moments(
 
     def launch(*tensors: Tensor | None) -> Tensor:
         launcher(*tensors, out := new())
+        return out
+
+    return launch
+
+
+@triton.jit
+def gradient_pixels(
+    slopes: tl.tensor,
+    cells: tl.tensor,
+    image: tl.tensor,
+    other: tl.tensor,
+    keep: tl.tensor,
+    out: tl.tensor,
+    i: tl.tuple,
+    o: tl.tuple,
+    k: tl.tuple,
+    channels: int,
+    height: int,
+    width: int,
+    LEVELS: tl.constexpr,
+    SIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    BP: tl.constexpr,
+) -> None:
+    runs, program, columns = tl.cdiv(width, BP), tl.program_id(0).to(tl.int64), tl.cdiv(width, SIDE)
+    b, y, x = program // runs // height, program // runs % height, program % runs * BP + tl.arange(0, BP)
+    area, live = tl.cdiv(height, SIDE) * columns, x < width
+    at = b * (MEANS + 2 * channels) * area + y // SIDE * columns + x // SIDE
+    if keep is not None:
+        live = live & (tl.load(keep + b * k[0] + y * k[1] + x * k[2], live, other=0) != 0)
+    each = 1 / (tl.maximum(tl.load(cells + at + KEPT * area, live, other=0) * (SIDE * SIDE), 1) * LEVELS[1])
+    on_own = 2 / channels * each * tl.load(slopes + at + (EDIT_VARIANCE + FIRST) * area, live, other=0)
+    on_gap = 2 / channels * each * tl.load(slopes + at + ERROR_VARIANCE * area, live, other=0)
+    image, other = image + b * i[0] + y * i[2], other + b * o[0] + y * o[2]
+    for c in range(channels):
+        own, others = at + (MEANS + FIRST * channels + c) * area, at + (MEANS + (1 - FIRST) * channels + c) * area
+        one = (tl.load(image + x * i[3], live, other=0).to(tl.float32) - LEVELS[0]) * (1 / LEVELS[1])
+        two = (tl.load(other + x * o[3], live, other=0).to(tl.float32) - LEVELS[2]) * (1 / LEVELS[3])
+        one, two = one - tl.load(cells + own, live, other=0), two - tl.load(cells + others, live, other=0)
+        gradient = each * tl.load(slopes + own, live, other=0) + on_own * one + on_gap * (one - two)
+        gradient = tl.where(live & (tl.abs(gradient) < float("inf")), gradient, 0)
+        tl.store(out + ((b * channels + c) * height + y) * width + x, gradient, x < width)
+        image, other = image + i[1], other + o[1]
+
+
+def prepare_cell_gradient(
+    slopes: Tensor,
+    cells: Tensor,
+    image: Tensor,
+    other: Tensor,
+    keep: Tensor | None,
+    *,
+    side: int,
+    levels: Sequence[float],
+    of_witness: bool,
+) -> Callable[..., Tensor]:
+    (pairs, channels, height, width), new = image.shape, allocator(cells, image.shape)
+    block = min(triton.next_power_of_2(width), PIXELS)
+    launcher = Launcher(
+        gradient_pixels,
+        (pairs * height * triton.cdiv(width, block),),
+        i=broadcast_strides(image),
+        o=broadcast_strides(other),
+        k=broadcast_strides(keep),
+        channels=channels,
+        height=height,
+        width=width,
+        LEVELS=tuple(map(float, levels)),
+        SIDE=side,
+        FIRST=int(of_witness),
+        BP=block,
+    )
+
+    def launch(slopes: Tensor, cells: Tensor, *images: Tensor | None) -> Tensor:
+        launcher(slopes.contiguous(), cells.contiguous(), *images, out := new())
         return out
 
     return launch

@@ -1,4 +1,4 @@
-"""Cell moments in plain torch. This module defines the op; `inputs.py` has the shapes.
+"""Cell moments in plain torch. This module defines the ops; `inputs.py` has the shapes.
 
 A cell is a square of `side` pixels. Those of the last row and column may reach past the image, where no pixel is kept.
 Fitting a warp and the adaptive loss read the pixels only through these moments, so their other work does not grow with
@@ -20,6 +20,12 @@ def block_sums(planes: Tensor, side: int) -> Tensor:
     """(B,P,H,W) summed over squares, as (B,P,⌈H/side⌉,⌈W/side⌉)."""
     padded = F.pad(planes, (0, -planes.shape[3] % side, 0, -planes.shape[2] % side))
     return F.avg_pool2d(padded, side, divisor_override=1)
+
+
+def enlarged(planes: Tensor, side: int, height: int, width: int) -> Tensor:
+    """(...,h,w) with each entry repeated over a square, cut to (...,height,width)."""
+    squares = planes[..., :, None, :, None].expand(*planes.shape[:-1], side, planes.shape[-1], side)
+    return squares.flatten(-2).flatten(-3, -2)[..., :height, :width]
 
 
 def blurred(planes: Tensor, taps: Sequence[int]) -> Tensor:
@@ -54,7 +60,7 @@ def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: 
         return block_sums(planes, side) / count.clamp(min=1)
 
     def variance(planes: Tensor, means: Tensor) -> Tensor:
-        centres = means.repeat_interleave(side, 2).repeat_interleave(side, 3)[..., : kept.shape[2], : kept.shape[3]]
+        centres = enlarged(means, side, *kept.shape[2:])
         return mean(torch.where(kept, planes - centres, 0).square().mean(1, keepdim=True))
 
     edit_means, other_means = mean(edit), mean(other)
@@ -65,6 +71,39 @@ def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: 
         variance(edit - other, edit_means - other_means),
     ]
     return torch.cat([*planes, edit_means, other_means], 1).contiguous()
+
+
+def cell_gradient(
+    slopes: Tensor,
+    cells: Tensor,
+    image: Tensor,
+    other: Tensor,
+    keep: Tensor | None,
+    *,
+    side: int,
+    levels: Sequence[float],
+    of_witness: bool,
+) -> Tensor:
+    """(B,C,H,W): the gradient in `image` of the sum of `slopes` · `cells`.
+
+    `image` is the edit and `other` the witness, or the other way round; `levels` has the numbers of `image` first.
+    """
+    channels, first = image.shape[1], int(of_witness)
+    each = 1 / ((cells[:, KEPT, None] * side**2).clamp(min=1) * levels[1])
+    on_own, on_gap = (2 / channels * each * slopes[:, at, None] for at in (EDIT_VARIANCE + first, ERROR_VARIANCE))
+    own, others = means_of(cells)[first], means_of(cells)[1 - first]
+    constant = each * means_of(slopes)[first] - on_own * own - on_gap * (own - others)
+    constant, on_own, on_gap = (enlarged(planes, side, *image.shape[2:]) for planes in (constant, on_own, on_gap))
+    kept = (torch.ones_like(image[:1, 0], dtype=torch.bool) if keep is None else keep)[:, None]
+    own = torch.where(kept, (image.to(cells.dtype) - levels[0]) / levels[1], 0)
+    others = torch.where(kept, (other.to(cells.dtype) - levels[2]) / levels[3], 0)
+    gradient = constant + on_own * own + on_gap * (own - others)
+    # A pair with NaN has no slopes, and must get no gradient.
+    return torch.where(kept & gradient.isfinite(), gradient, 0).contiguous()
+
+
+def allocate_gradient(slopes: Tensor, cells: Tensor, image: Tensor, *_: object, **__: object) -> Tensor:
+    return cells.new_empty(image.shape)
 
 
 def _working_dtype(edited: Tensor, witness: Tensor) -> torch.dtype:

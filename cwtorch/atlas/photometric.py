@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from cwtorch.atlas.alignment import Aligned
 from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses, as_float
 from cwtorch.atlas.convex import MAX_PARAMETERS, Convex
 from cwtorch.atlas.domains import Domain, box, checked_domain, simplex
@@ -32,7 +33,7 @@ class GainBias(Convex):
     kind, split = "gain-bias", True
 
     def __init__(self, base: Atlas | None, gain: Limits, bias: Limits, ignore_saturated: bool) -> None:
-        if base is not None and (not isinstance(base, Atlas) or base.convex):
+        if base is not None and (not isinstance(base, Atlas) or base.convex or isinstance(base, Aligned)):
             raise InputError(f"atlas was {base!r}. Pass a finite atlas, such as cw.atlas.shifts(1), or none.")
         actions = base and [base.actions[owner] for owner in base.owners]
         super().__init__(["gain and bias"] if base is None else base.names, actions or None, ignore_saturated)

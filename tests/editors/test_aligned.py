@@ -92,6 +92,8 @@ def test_bad_settings_and_sizes_are_refused(pairs):
     for limits in ({"max_drift": 8}, {"max_drift": -0.1}, {"max_tone": float("nan")}, {"max_tone": "none"}):
         with pytest.raises(cw.InputError, match=next(iter(limits))):
             cw.atlas.aligned(**limits)
+    with pytest.raises(cw.InputError, match="finite atlas"):
+        cw.atlas.gain_bias(cw.atlas.aligned())
     with pytest.raises(cw.InputError, match="too small to align"):
         auditor()(pairs[0][:1, :, :12], pairs[0][:1, :, :12])
     with pytest.raises(cw.InputError, match="outside value_range"):

@@ -71,3 +71,17 @@ def test_an_audit_traces_whole_so_it_reads_nothing_on_the_host(latent, fresh):
     torch.testing.assert_close(
         torch.compile(audit, backend="eager", fullgraph=True)(source, edited), audit(source, edited)
     )
+
+
+def test_the_kernels_gradient_and_its_own_gradient_are_those_of_plain_torch(device):
+    auditor = cw.Auditor(cw.atlas.identity(), cw.grid(2), "adaptive", value_range=(-1, 1))
+    images, free = 2 * torch.rand(2, 2, 3, 15, 21, device=device) - 1, torch.rand(2, 15, 21, device=device) < 0.2
+
+    def gradients(dtype):
+        source, edited = (each.to(dtype).requires_grad_() for each in images)
+        first = torch.autograd.grad(auditor.costs(source, edited, free=free).sum(), (source, edited))
+        [again] = torch.autograd.grad(auditor.costs(source, edited, free=free).sum(), edited, create_graph=True)
+        return [each.float() for each in (*first, *torch.autograd.grad(again.square().sum(), edited))]
+
+    for ours, plain in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
+        torch.testing.assert_close(ours, plain, rtol=0, atol=1e-3 * float(plain.abs().max()))

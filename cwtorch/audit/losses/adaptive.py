@@ -25,7 +25,7 @@ TYPICAL_SCALES = (2.0, 0.5, 0.3, 1.3, 0.75, 0.3)
 MOST_CELLS = 136
 """Along a side of a square of the image's area. Cells grow with the image, so that it is judged alike at any size."""
 LEAST_ROLE_SIDE = 6
-LEAST_SHRINKAGE, MOST_GROWTH = 0.85, 1.5
+LEAST_SHRINKAGE, MOST_GROWTH = 0.95, 1.5
 """A calibration serves images down to this share of its smallest side, and with up to this many times its cells."""
 FLAT = (0.25 / 255) ** 2
 """The texture of a witness that shows nothing."""

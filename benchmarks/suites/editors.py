@@ -59,7 +59,7 @@ def same_grades(ours, theirs):
 
 
 def audit(device, pairs, side, atlas=cw.atlas.aligned, free=None, dtype=torch.float32):
-    source, edited = photographs(pairs * (1 if device.type == "cpu" else 8), side, device)
+    source, edited = photographs(pairs * (1 if device.type == "cpu" else 16), side, device)
     mask = torch.zeros_like(source[:, 0], dtype=torch.bool)
     mask[:, side // 4 : side // 2, side // 5 : side // 2] = free is not None
     edited = torch.where(mask[:, None], source.flip(2), edited)
@@ -76,10 +76,10 @@ def audit(device, pairs, side, atlas=cw.atlas.aligned, free=None, dtype=torch.fl
 
 
 CASES = {
-    "aligned, adaptive 8×3×512²": partial(audit, pairs=8, side=512),
-    "aligned, adaptive 8×3×512², uint8, masked": partial(audit, pairs=8, side=512, free="mask", dtype=torch.uint8),
-    "aligned, adaptive 8×3×512², find": partial(audit, pairs=8, side=512, free="find"),
-    "aligned, adaptive 20×3×256²": partial(audit, pairs=20, side=256),
+    "aligned, adaptive 5×3×512²": partial(audit, pairs=5, side=512),
+    "aligned, adaptive 5×3×512², uint8, masked": partial(audit, pairs=5, side=512, free="mask", dtype=torch.uint8),
+    "aligned, adaptive 5×3×512², find": partial(audit, pairs=5, side=512, free="find"),
+    "aligned, adaptive 5×3×256²": partial(audit, pairs=5, side=256),
     "aligned, adaptive 2×3×1024²": partial(audit, pairs=2, side=1024),
-    "identity, adaptive 8×3×512²": partial(audit, pairs=8, side=512, atlas=cw.atlas.identity),
+    "identity, adaptive 5×3×512²": partial(audit, pairs=5, side=512, atlas=cw.atlas.identity),
 }

@@ -7,6 +7,7 @@ import torch
 from scipy import ndimage
 
 import cwtorch as cw
+from cwtorch.training import AuditMetric
 from tests.editors.pictures import blurred, box, drifts, warped
 
 SHAPE = box(20, 90, 16, 44) | box(62, 90, 16, 84)
@@ -85,3 +86,14 @@ def test_a_list_of_images_of_several_shapes_gives_each_its_area(latent, fresh):
     assert [area.shape for area in verdict.free] == [(128, 128), (120, 128)]
     assert (verdict.warp.shape, [len(curves) for curves in verdict.tone]) == ((2, 2, 3), [3, 1])
     assert torch.equal(verdict.free[0], latent(source[:1], edited[:1], free="find").free[0])
+
+
+def test_an_edit_that_leaves_nothing_to_audit_still_counts_in_the_rate(latent, fresh):
+    (source, edited), lenient, metric = fresh, copy.copy(latent), AuditMetric(latent)
+    lenient.max_free = 1
+    everything = lenient(source, (edited + 0.5) % 1, free="find")
+    lenient.min_audited = 0.99
+    moved = lenient(source, edited.roll(5, 3))
+    assert (everything.reasons, moved.reasons) == (["area too large"] * 6, ["fit failed"] * 6)
+    metric.update(everything)
+    assert int(metric.compute()["count"]) == 6

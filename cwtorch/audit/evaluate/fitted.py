@@ -62,6 +62,8 @@ class Findings(NamedTuple):
 
     evidence: Evidence
     scope: Scope
+    unwarped: Scope
+    """Before the fit took the pixels that it does not know."""
     fit: Alignment | None
     measures: Tensor | None
     """(B,Q,M,9+C), from the adaptive loss."""
@@ -108,12 +110,19 @@ class FittedEvaluator(RenderedEvaluator):
             flags += [(Reason.FLAT_SOURCE, fit.flat), (Reason.FIT_FAILED, fit.failed)]
             flags.append((Reason.BEYOND_LIMITS, fit.beyond_limits))
         evidence = self._checked(costs, scope, batch, check_range, keep=unwarped.keep)
-        return Findings(evidence, scope, fit, measures), flags
+        return Findings(evidence, scope, unwarped, fit, measures), flags
 
     def _invalidated(self, found: Findings, batch: PairBatch, flags: list[tuple[Reason, Tensor]]) -> Findings:
         """The selection's own reasons come first: a pair with NaN, or with nothing to audit, has no fit either."""
         with torch.no_grad():
             reasons = self._decide(found.evidence, batch, Request()).reason
+        if found.fit is not None or found.free is not None:
+            # Rates leave out a pair with nothing to audit, which is fair only if the edit did not bring that about.
+            given = self.unmasked(batch).scope if found.free is not None else found.unwarped
+            emptied = (reasons == int(Reason.NOTHING_TO_AUDIT)) & self.usable(given).any(1)
+            reasons = reasons.masked_fill(
+                emptied, int(Reason.FIT_FAILED if found.free is None else Reason.AREA_TOO_LARGE)
+            )
         for reason, applies in flags:
             reasons = torch.where((reasons == 0) & applies, int(reason), reasons)
         return found._replace(evidence=found.evidence._replace(reasons=reasons, source=None))
@@ -176,8 +185,7 @@ class FittedEvaluator(RenderedEvaluator):
         """The map that `Scene` describes."""
         if self.adaptive is None:
             return None
-        batch = batch if found.free is None else batch._replace(free=found.free)
-        every = self._each_cells(batch, self.scope(batch), found.fit, self.adaptive)
+        every = self._each_cells(batch, found.unwarped, found.fit, self.adaptive)
         excess = self.adaptive.excess_map(next(cells for index, cells in enumerate(every) if index == witness))
         excess = excess if self.scales is None else excess / self.scales[witness]
         return enlarged(excess, self.adaptive.cell_side(*self.size), *self.size)[0].float().cpu()

@@ -96,4 +96,5 @@ def test_an_edit_that_leaves_nothing_to_audit_still_counts_in_the_rate(latent, f
     moved = lenient(source, edited.roll(5, 3))
     assert (everything.reasons, moved.reasons) == (["area too large"] * 6, ["fit failed"] * 6)
     metric.update(everything)
-    assert int(metric.compute()["count"]) == 6
+    metric.update(source, edited)
+    assert int(metric.compute()["count"]) == 12

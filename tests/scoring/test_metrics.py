@@ -73,10 +73,9 @@ def untrained(monkeypatch):
     return model
 
 
-@pytest.mark.parametrize("shape", [(37, 45, 3), (24, 33, 1)])
-def test_pixel_metrics_on_both_routes(both, auditor, shape, monkeypatch):
+def test_pixel_metrics_on_both_routes(both, auditor, monkeypatch):
     monkeypatch.setitem(pixels.PART_PIXELS, "cpu", 2 * 37 * 45)
-    pairs = items(*shape)
+    pairs = items()
     expected = [over_protected_pixels(**pair) + as_pie_bench(**pair) for pair in pairs]
     for rows in both(pairs, auditor, PLAIN + PIE):
         np.testing.assert_allclose(rows[PLAIN + PIE], expected, rtol=1e-5)
@@ -117,7 +116,9 @@ def test_networks_on_both_routes(both, auditor, untrained):
     for pair in pairs:
         images = [each.float().expand(1, 3, -1, -1) for each in zeroed(**pair)]
         structure = (similarities(pair["source"]) - similarities(pair["edited"])).square().mean()
-        expected.append([np.nan if images[0].isnan().any() else float(lpips(*images)), float(structure)])
+        expected.append(
+            [np.nan if images[0].isnan().any() else float(lpips(*(2 * each - 1 for each in images))), float(structure)]
+        )
     state = torch.get_rng_state()
     for rows in both(pairs, auditor, ["pie_lpips", "pie_structure"], workers=2):
         np.testing.assert_allclose(

@@ -201,12 +201,12 @@ def write_pie_bench(root, count):
     return root / "mapping_file.json", edits
 
 
-def pair_by_pair(mapping, edits, device):
+def pair_by_pair(mapping, edits, count, device, channels_last=False):
     """PSNR, MSE and SSIM in the way of PIE-Bench's script, but with each mask and image converted only once."""
     metrics = PeakSignalNoiseRatio(data_range=1.0), MeanSquaredError(), StructuralSimilarityIndexMeasure(data_range=1.0)
     psnr, mse, ssim = (metric.to(device) for metric in metrics)
     rows = []
-    for entry in json.loads(mapping.read_text()).values():
+    for entry in list(json.loads(mapping.read_text()).values())[:count]:
         keep = np.pad(np.ones((510, 510, 1), np.float32), [(1, 1), (1, 1), (0, 0)])
         for start, length in zip(entry["mask"][::2], entry["mask"][1::2], strict=True):
             keep.reshape(-1)[start : start + length] = 0
@@ -216,6 +216,7 @@ def pair_by_pair(mapping, edits, device):
         files = (Image.open(folder / entry["image_path"]) for folder in (mapping.parent / "annotation_images", edits))
         arrays = (np.asarray(file, np.uint8)[:, -512:].astype(np.float32) / 255 * keep for file in files)
         pair = [torch.from_numpy(array).permute(2, 0, 1)[None].to(device) for array in arrays]
+        pair = [each.clone(memory_format=torch.channels_last) for each in pair] if channels_last else pair
         rows.append([float(psnr(*pair)), float(mse(*(each.contiguous() for each in pair))), float(ssim(*pair))])
     return np.array(rows)
 
@@ -236,9 +237,15 @@ def pie_contest(count, device):
         files = Discarded([root / "annotation_images", edits], "RGB")
         return list(DataLoader(files, -(-count // (4 * workers)), num_workers=workers))
 
-    # A GPU may decode JPEG to other pixels, and convolve in less precision.
-    check = partial(np.testing.assert_allclose, rtol=1e-4 if device.type == "cpu" else 0.1)
-    peers = {"torchmetrics, pair by pair, no audit": partial(pair_by_pair, mapping, edits, device)}
+    def check(ours, theirs):
+        """A GPU may convolve in less precision."""
+        np.testing.assert_allclose(ours[: len(theirs)], theirs, rtol=1e-4 if device.type == "cpu" else 0.1)
+
+    script = partial(pair_by_pair, mapping, edits, count // 10, device)  # all of them would take minutes
+    peers = {
+        "torchmetrics pair by pair, on a tenth of the pairs": script,
+        "the same with channels last, on a tenth": partial(script, channels_last=True),
+    }
     return Contest(product, peers, check, {"decoding alone": decoding})
 
 

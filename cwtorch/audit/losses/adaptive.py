@@ -17,6 +17,7 @@ from cwtorch.memo import Memo
 from cwtorch_kernels.adaptive import reference as planes
 from cwtorch_kernels.adaptive.op import role_measures, tile_errors
 from cwtorch_kernels.cells.op import cell_moments
+from cwtorch_kernels.cells.reference import enlarged
 
 KINDS = ("fine detail", "coarse structure", "colour", "lost detail", "invented detail", "position")
 TYPICAL_SCALES = (2.0, 0.5, 0.3, 1.3, 0.75, 0.3)
@@ -24,7 +25,7 @@ TYPICAL_SCALES = (2.0, 0.5, 0.3, 1.3, 0.75, 0.3)
 MOST_CELLS = 136
 """Along a side of a square of the image's area. Cells grow with the image, so that it is judged alike at any size."""
 LEAST_ROLE_SIDE = 6
-LEAST_SHRINKAGE, MOST_GROWTH = 0.85, 1.5
+LEAST_SHRINKAGE, MOST_GROWTH = 0.95, 1.5
 """A calibration serves images down to this share of its smallest side, and with up to this many times its cells."""
 FLAT = (0.25 / 255) ** 2
 """The texture of a witness that shows nothing."""
@@ -172,9 +173,3 @@ class Adaptive(Loss):
 def is_flat(measures: Tensor) -> Tensor:
     """(B,): no witness has any texture in any role."""
     return (measures[..., planes.TEXTURE] < FLAT).all((1, 2))
-
-
-def enlarged(maps: Tensor, side: int, height: int, width: int) -> Tensor:
-    """(B,h,w) with each entry repeated over a square, cut to (B,height,width)."""
-    squares = maps[:, :, None, :, None].expand(-1, -1, side, -1, side)
-    return squares.flatten(3).flatten(1, 2)[:, :height, :width]

@@ -143,7 +143,7 @@ def _joined(column: Sequence[Any]) -> Any:
         return type(column[0])(*map(_joined, zip(*column, strict=True)))
     if not isinstance(column[0], Tensor | list):
         return column[0]
-    if all(isinstance(each, Tensor) and each.shape[1:] == column[0].shape[1:] for each in column):
+    if all(isinstance(each, Tensor) for each in column) and len({each.shape[1:] for each in column}) == 1:
         return torch.cat(list(column))
     return [pair for each in column for pair in each]
 

@@ -41,7 +41,7 @@ def test_a_transformers_costs_are_those_of_its_patch_tokens():
     for layers in ([2], [-2], ["encoder.layer.2"]):
         loss = cw.FeatureDistance(network, layers, mean=[0], std=[1])
         torch.testing.assert_close(cw.regional_costs(images[:1], images[None, 1:], cw.grid(2, 3), loss)[0, 0], expected)
-    with pytest.raises(cw.InputError, match="layers has 9. Pass numbers from 0 to 3"):
+    with pytest.raises(cw.InputError, match=r"layers has 9\. Pass numbers from 0 to 3"):
         cw.FeatureDistance(network, [9])
 
 

@@ -9,7 +9,7 @@ import typer
 def demo(
     out: Annotated[Path, typer.Option(help="Where to write.", file_okay=False)] = Path("cwtorch-demo"),
 ) -> None:
-    """Calibrate, audit coherent edits and patchworks of photographs, and write a report."""
+    """Audit edited photographs that have no masks, explain their faults, and write a report."""
     from cwtorch.demo import run
 
     run(out, typer.echo)

@@ -1,63 +1,53 @@
-"""The demo: edits that move a photograph as a whole, and patchworks that move its halves apart."""
+"""The demo: edits of photographs with no mask, some with a fault that whole-image scores miss."""
 
 import csv
 import io
+import itertools
 import os
-import random
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
-from PIL import Image
-
-from cwtorch import atlas, scoring
-from cwtorch.audit import Auditor, grid
+from cwtorch import scoring
+from cwtorch.audit import Auditor
+from cwtorch.demo.edits import FAULTS, PHOTOGRAPHS, pair
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
-from cwtorch.scoring.intervals import percent
 
-PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
-SIDE, STEP = 224, 4
-MOVES = [(down, right) for down in (0, -STEP, STEP) for right in (0, -STEP, STEP)]
-CALIBRATION, AUDITED = 120, 60
-_MARKER = "CREDITS.md"
+__all__ = ["FAULTS", "PHOTOGRAPHS", "pair", "run"]
+_MARKER, _GOOD = "CREDITS.md", "no fault"
+_EXPLAINED = {"astronaut": "detail lost", "chelsea": "colour leak", "coffee": "part moved"}
+_INTRODUCTION = """\
+One area of each photograph was repainted, and the picture went through Stable Diffusion's autoencoder.
+The demo adds a slight drift, and to most edits a small synthetic fault. The audit gets no mask.
+Auditing with the preset "latent" (the first run also compiles the kernels) ...
+"""
 
 
-def _pair_files(name: str, kinds: list[str], chance: random.Random) -> dict[str, bytes]:
-    """One random crop and its edit, saved as a JPEG, for each of `kinds`, and their manifest."""
+def _name(photograph: str, fault: str | None) -> str:
+    return f"{photograph}-{(fault or _GOOD).replace(' ', '-')}"
+
+
+def _pair_files() -> dict[str, bytes]:
+    """Each photograph, its edits with and without each fault, and their manifest."""
     files = resources.files(__name__)
-    photographs = [Image.open(io.BytesIO((files / f"{each}.jpg").read_bytes())) for each in PHOTOGRAPHS]
-    rows, contents = [], {}
-    for number, kind in enumerate(kinds):
-        which = chance.randrange(len(photographs))
-        photograph, stem = photographs[which], f"{kind}-{number:03d}-{PHOTOGRAPHS[which]}"
-        left, top = (chance.randrange(STEP, size - SIDE - STEP) for size in photograph.size)
-        source, edited, other = (
-            photograph.crop((left - right, top - down, left - right + SIDE, top - down + SIDE))
-            for down, right in [(0, 0), *chance.sample(MOVES[1:], 2)]
-        )
-        if kind == "patchwork":
-            edited.paste(other.crop((0, 0, SIDE // 2, SIDE)))
-        paths = [f"images/{stem}-{part}.jpg" for part in ("source", "edited")]
-        for image, path in zip((source, edited), paths, strict=True):
-            image.save(jpeg := io.BytesIO(), "JPEG", quality=95)
-            contents[path] = jpeg.getvalue()
-        rows.append([stem, *paths, kind])
-    csv.writer(manifest := io.StringIO()).writerows([["id", "source", "edited", "group"], *rows])
-    return {**contents, f"{name}.csv": manifest.getvalue().encode()}
+    rows, contents = [], {f"images/{each}.jpg": (files / f"{each}.jpg").read_bytes() for each in PHOTOGRAPHS}
+    for photograph, fault in itertools.product(PHOTOGRAPHS, (None, *FAULTS)):
+        name = _name(photograph, fault)
+        pair(photograph, fault)[1].save(jpeg := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+        contents[f"images/{name}.jpg"] = jpeg.getvalue()
+        rows.append([name, f"images/{photograph}.jpg", f"images/{name}.jpg", fault or _GOOD, photograph])
+    csv.writer(manifest := io.StringIO()).writerows([["id", "source", "edited", "group", "unit"], *rows])
+    return {**contents, "pairs.csv": manifest.getvalue().encode()}
 
 
 def _write_inputs(out: Path) -> None:
     """They are the same in every demo, so a file of their name that differs is the user's, and ends the demo."""
-    chance, credits = random.Random(0), (resources.files(__name__) / _MARKER).read_bytes()
+    credits = (resources.files(__name__) / _MARKER).read_bytes()
     is_demo = (out / _MARKER).is_file() and outputs.starts_with(credits.splitlines()[0])(out / _MARKER)
     if not is_demo and out.exists() and any(out.iterdir()):
         raise InputError(f"{out} holds files that are not the demo's. Pass a new or empty folder.")
-    contents = {
-        _MARKER: credits,
-        **_pair_files("calibration", ["reference"] * CALIBRATION, chance),
-        **_pair_files("pairs", ["coherent", "patchwork"] * AUDITED, chance),
-    }
+    contents = {_MARKER: credits, **_pair_files()}
     missing = {}
     for name, content in contents.items():
         if not os.path.lexists(out / name):
@@ -71,27 +61,23 @@ def _write_inputs(out: Path) -> None:
 
 
 def run(out: Path, say: Callable[[str], object]) -> None:
-    """Write the pairs, the auditor, a certificate and the report into `out`."""
+    """Write the pairs, their results, one explanation's picture and the report into `out`."""
     _write_inputs(out)
-    outputs.check_output(out / "certificate.png", outputs.is_figure)
-    auditor_file = outputs.check_output(out / "auditor.safetensors", outputs.saved("auditor"))
-    known, pairs = out / "calibration.csv", scoring.Pairs(out / "pairs.csv")
+    picture = outputs.check_output(out / "explanation.png", outputs.is_figure)
+    auditor, pairs, results = Auditor.preset("latent"), scoring.Pairs(out / "pairs.csv"), out / "results"
 
-    say(f"An edit may move a photograph by {STEP} pixels. A patchwork moves its two halves in different ways.")
-    say(f"Calibrating on {CALIBRATION} coherent edits (the first run also compiles the kernels) ...")
-    auditor = scoring.calibrate(known, Auditor(atlas.shifts(MOVES), grid(4, 4)), workers=0)
-    auditor.save(auditor_file)
-    say(f"Threshold: {auditor.threshold:.4f}\n")
+    say(_INTRODUCTION)
+    scoring.score(pairs, auditor, results, free="find", metrics="psnr", workers=0, restart=True, shard=False)
+    rows = scoring.read_results(results)
+    say(f"{'':12} {'mean PSNR':>10} {'accepted':>10}")
+    for group, own in rows.groupby("group", sort=False):
+        say(f"{group:12} {own.psnr.mean():7.1f} dB {f'{own.accepted.sum()} of {len(own)}':>10}")
 
-    summary = scoring.score(pairs, auditor, out / "results", workers=0, restart=True, shard=False)
-    say(f"{'':10} {'pairs':>6} {'pass region by region':>23} {'pass with one witness':>23}")
-    for kind, tally in summary.by["group"].items():
-        local, common = percent(tally.local_acceptance.rate), percent(tally.acceptance.rate)
-        say(f"{kind:10} {tally.count:6} {local:>23} {common:>23}")
-
-    worst = pairs[summary.worst[0]["position"]]
-    why = auditor.explain(worst["source"], worst["edited"])
-    outputs.save_figure(why.figure(), out / "certificate.png")
-    say(f"\n{worst['id']}\n{why.text}\n")
-    say(f"Certificate: {out / 'certificate.png'}")
-    say(f"Report:      {scoring.write_report(out / 'results', pairs, auditor, worst=4)}")
+    for photograph, fault in _EXPLAINED.items():
+        name = _name(photograph, fault)
+        shown = pairs[rows.id.tolist().index(name)]
+        why = auditor.explain(shown["source"], shown["edited"], free="find")
+        say(f"\n{name}\n{why.text}")
+    outputs.save_figure(why.figure(), picture)
+    say(f"\nPicture: {picture}")
+    say(f"Report:  {scoring.write_report(results, pairs, auditor, worst=4)}")

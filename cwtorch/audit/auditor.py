@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import torch
@@ -15,6 +16,7 @@ from cwtorch.audit.codecs import CodecLike, RoundTrips
 from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request, check_settings, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature, should_find
 from cwtorch.audit.explain.explanation import Explanation
+from cwtorch.audit.explain.margins import suggested_margin
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import Loss, LossLike, as_loss
 from cwtorch.audit.pairs import Pairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
@@ -216,7 +218,16 @@ class Auditor(torch.nn.Module):
         threshold = self.required_threshold()
         pair = one_pair(Pairs(source, edited, action, free, roles), dims=self.atlas.source_dims)
         evaluator, batch = self.prepare(pair.source, pair.edited, **pair.options)
-        return evaluator.explain(batch, threshold)
+        why = evaluator.explain(batch, threshold)
+        found = getattr(why.verdict, "free", None)
+        options = pair.options if found is None else {**pair.options, "free": found}
+
+        def audit_with(margin: int) -> Verdict:
+            wider = copy.copy(self)
+            wider.free_margin = margin
+            return wider.forward(pair.source, pair.edited, **options)
+
+        return replace(why, margin=suggested_margin(why, self.free_margin, audit_with))
 
     @torch.no_grad()
     def slack(self, source: Tensor, *, free: Free = None, roles: Roles | None = None) -> Tensor:

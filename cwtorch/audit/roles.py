@@ -110,6 +110,11 @@ class Roles:
             return tuple(f"row {i}, column {j}" for i in range(self.cells[0]) for j in range(self.cells[1]))
         return self._names or tuple(f"role {index}" for index in range(self._count))
 
+    @property
+    def is_named(self) -> bool:
+        """Whether the names are the user's own."""
+        return self._names is not None
+
     def check(self, pairs: int, height: int, width: int) -> None:
         """Raise unless these roles fit such a batch."""
         if self._members is None:

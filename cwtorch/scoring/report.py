@@ -16,6 +16,7 @@ import numpy as np
 
 from cwtorch import __version__
 from cwtorch.audit import Auditor, grid
+from cwtorch.audit.explain.text import margin_in
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
@@ -143,6 +144,7 @@ def _page(summary: Summary, title: str, cases: list[dict[str, Any]]) -> str:
             blocking=summary.blocking.most_common(LISTED_ROLES),
             breakdowns={name: (sorted(found[:LISTED_GROUPS]), len(found)) for name, found in largest.items() if found},
             cases=cases,
+            margins=[margin for case in cases if (margin := margin_in(case["words"])) is not None],
             skipped=run.skipped[:LISTED_FILES],
             seal=outputs.BLANK_SEAL,
         )

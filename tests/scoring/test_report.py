@@ -161,17 +161,42 @@ def test_a_report_is_written_without_the_runs_own_loss(tmp_path):
     assert "<img" in write_report(tmp_path, pairs, auditor).read_text("utf-8")
 
 
+def test_the_report_suggests_a_margin_in_the_commands_terms(auditor, tmp_path):
+    source, free = torch.zeros(3, 64, 64), torch.zeros(64, 64, dtype=torch.bool)
+    free[20:40, 20:40] = True
+    edits = [source.clone(), source.clone()]
+    edits[0][:, 17:43, 17:43], edits[1][:, :8, :8] = 1, 1
+    pairs = [{"source": source, "edited": edited, "free": free} for edited in edits]
+    score(pairs, auditor, tmp_path)
+    for given_pairs in (pairs, None):  # the second time, from the words that the folder has kept
+        page = write_report(tmp_path, given_pairs, auditor).read_text("utf-8")
+        assert "In 1 of the 2 worst pairs" in page and "--free-margin 4 " in page
+        assert "A small area at the upper left shows something else." in page
+
+
+def test_the_readme_prints_what_its_comments_say(capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    example = re.search(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)[1]
+    exec(example, {})
+    assert capsys.readouterr().out.split() == " ".join(re.findall(r"^# (.*)", example, re.MULTILINE)).split()
+
+
 def test_the_demo_runs_twice_and_only_in_its_own_folder(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = cli("demo"), cli("demo")
     assert first[:2] == second[:2] and first[0] == 0
-    shares = {kind: (float(a), float(b)) for kind, a, b in re.findall(r"(\w+) +60 +([\d.]+)% +([\d.]+)%", first[1])}
-    assert min(shares["coherent"]) > 90 and shares["patchwork"][0] > 85 and shares["patchwork"][1] < 5
-    assert (tmp_path / "cwtorch-demo/certificate.png").read_bytes().startswith(b"\x89PNG")
+    table = {
+        kind: (float(psnr), int(count)) for kind, psnr, count in re.findall(r"(\w+) +([\d.]+) dB +(\d+) of", first[1])
+    }
+    psnr, accepted = table.pop("fault")
+    assert accepted == 4 and len(table) == 3
+    assert all(abs(own - psnr) < 0.5 and count <= 1 for own, count in table.values())
+    assert all(words in first[1] for words in ("2 px lower than the rest", "is bluer", "has lost detail"))
+    assert (tmp_path / "cwtorch-demo/explanation.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "cwtorch-demo/results/report.html").read_text("utf-8").count("<img") == 4
     code, _, error = cli("demo", "--out", tmp_path)
     assert code == 2 and "not the demo's" in error
-    for name in ("certificate.png", "pairs.csv"):
+    for name in ("explanation.png", "pairs.csv"):
         (mine := tmp_path / "cwtorch-demo" / name).write_text("mine")
         code, _, error = cli("demo")
         assert code == 2 and name in error and mine.read_text() == "mine"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cwtorch.atlas.base import as_float
 from cwtorch.atlas.rendering import shares
 from cwtorch.audit import images
 from cwtorch.audit.actions import action_indices
@@ -22,8 +23,10 @@ from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import Verdict, decide, reason_codes, reasons_of
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
+from cwtorch_kernels.costs.reference import render
 from cwtorch_kernels.dispatch import Launches
 from cwtorch_kernels.inputs import Scope
+from cwtorch_kernels.scope.op import keep_pixels
 from cwtorch_kernels.select.op import Evidence
 from cwtorch_kernels.select.reference import usable_witnesses
 
@@ -121,7 +124,30 @@ class Evaluator(ABC):
         self._refuse_mistakes(batch, reason_codes(verdict))
         scope = self.scope(batch)
         why = explain_table(self._explained_costs(evidence, scope), verdict, exceptions, **self._details(batch))
-        return replace(why, scene=self._scene(batch, why.witness, batch.source[0], scope))
+        scene = self._scene(batch, why.witness, batch.source[0], scope)
+        if not self.atlas.runs_user_code:  # in a patchwork, the best grade may go to a witness that fits no part
+            scene = scene._replace(
+                expected=self._expected(batch, why.repair_witness, scope), witness=why.repair_witness
+            )
+        return replace(why, scene=scene)
+
+    def _expected(self, batch: PairBatch, witness: int, scope: Scope) -> Tensor:
+        """The one pair's image under this witness, as `Scene` holds it."""
+        value_range, keep = self.settings.value_range, scopes.of_witness(scope, witness).keep
+        for group in self.atlas.witnesses(batch.source, value_range, self.dtype):
+            count = group.images.shape[1] if group.warps is None else len(group.warps)
+            if witness < count:
+                break
+            witness -= count
+        if group.warps is None:
+            return self._shown(group.images[0, witness], keep)
+        source = as_float(group.images, value_range).to(group.warps.dtype)
+        return self._shown(render(source, group.warps[witness], *self.size, value_range[0])[0], keep)
+
+    def _shown(self, image: Tensor, keep: Tensor | None = None) -> Tensor:
+        """A copy of (C,H,W) on the CPU, in shares of the range, and NaN outside `keep` (1,H,W)."""
+        image = shares(image, self.settings.value_range, torch.float32).to("cpu", copy=True)
+        return image if keep is None else image.masked_fill(~keep.cpu(), torch.nan)
 
     def _explained_costs(self, evidence: Evidence, scope: Scope) -> Tensor:
         """The one pair's costs (Q,M) on the CPU, infinite for a witness that is judged on too little."""
@@ -236,11 +262,10 @@ class Evaluator(ABC):
         title, keep = "Source", scopes.of_witness(scope, witness).keep
         if shown.dim() == 4:
             shown, title = shown[witness], f"Best witness: {self.atlas.names[witness]}"
-        shown, edit = (
-            shares(image, self.settings.value_range, torch.float32).to("cpu", copy=True)
-            for image in (shown, batch.edited[0])
-        )
-        return Scene(shown, title, edit, batch.roles, None if keep is None else keep[0].cpu())
+        keep, free = None if keep is None else keep[0].cpu(), None
+        if batch.free is not None:
+            free = ~keep_pixels(batch.free, covered=None, margin=self.settings.free_margin)[0].cpu()
+        return Scene(self._shown(shown), title, self._shown(batch.edited[0]), batch.roles, keep, free=free)
 
 
 def _pairs_that_fit(witnesses: int, roles: int, cell_size: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -178,14 +179,20 @@ class FittedEvaluator(RenderedEvaluator):
             details["slack"] = math.inf
         costs = self._explained_costs(found.evidence, found.scope)
         why = explain_table(costs, verdict, self.settings.exceptions, **details)
+        batch = batch if found.free is None else batch._replace(free=found.free)
         scene = self._scene(batch, why.witness, batch.source[0], found.scope)
-        return replace(why, verdict=verdict, scene=scene._replace(excess=self._excess(batch, found, why.witness)))
+        groups = self._witnesses(batch, found.unwarped, found.fit)[1]
+        every = ((image, own.keep) for images, own in groups for image in images.unbind(1))
+        image, keep = next(islice(every, why.witness, None))
+        excess = self._excess(batch, image, keep, why.witness)
+        scene = scene._replace(excess=excess, expected=self._shown(image[0], keep), witness=why.witness)
+        return replace(why, verdict=verdict, scene=scene)
 
-    def _excess(self, batch: PairBatch, found: Findings, witness: int) -> Tensor | None:
-        """The map that `Scene` describes."""
+    def _excess(self, batch: PairBatch, image: Tensor, keep: Tensor | None, witness: int) -> Tensor | None:
+        """The map that `Scene` describes, under the witness that has this image."""
         if self.adaptive is None:
             return None
-        every = self._each_cells(batch, found.unwarped, found.fit, self.adaptive)
-        excess = self.adaptive.excess_map(next(cells for index, cells in enumerate(every) if index == witness))
+        cells = self.adaptive.cells(batch.edited, image, keep=keep, value_range=self.settings.value_range)
+        excess = self.adaptive.excess_map(cells)
         excess = excess if self.scales is None else excess / self.scales[witness]
         return enlarged(excess, self.adaptive.cell_side(*self.size), *self.size)[0].float().cpu()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwtorch.audit.explain.margins import Margin
 from cwtorch.audit.explain.nerve import Decision, Nerve, TableNerve, decision
 from cwtorch.audit.explain.text import narrate
 from cwtorch.audit.explain.transversals import minimal_transversal
@@ -23,6 +24,9 @@ from cwtorch.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from cwtorch.audit.explain.findings import Finding
+    from cwtorch.audit.explain.pixels import Pixels
 
 
 class Scene(NamedTuple):
@@ -36,6 +40,11 @@ class Scene(NamedTuple):
     """(H,W): the audited pixels. None for all."""
     excess: Tensor | None = None
     """(H,W), for the adaptive loss: the error around each pixel, but for that of position, in the threshold's units."""
+    expected: Tensor | None = None
+    """The image of `witness`, NaN where it is not known. None for a convex atlas, or if only your code renders it."""
+    witness: int = 0
+    free: Tensor | None = None
+    """(H,W): the mask or the found area, with its margin."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +64,7 @@ class Explanation:
         candidates: the witnesses of the requested `action`; without one, all.
         parameters, repair_parameters: for a convex atlas, those of `witness` and of `repair_witness`, by name.
         verdict: for an audit that fits something to the pair, its `FittedVerdict`.
+        margin: if most blocked roles hug the mask, a `free_margin` that was found to clear them.
     """
 
     accepted: bool
@@ -79,6 +89,7 @@ class Explanation:
     repair_parameters: dict[str, float] | None = None
     scene: Scene | None = None
     verdict: Verdict | None = None
+    margin: Margin | None = None
     _role_names: Sequence[str] | None = None
     _witness_names: Sequence[str] | None = None
     _blockers: dict[int, list[int]] = field(default_factory=dict)
@@ -112,6 +123,24 @@ class Explanation:
         return [names[index] if fit else None for index, fit in zip(best.tolist(), fits.tolist(), strict=True)]
 
     @cached_property
+    def pixels(self) -> "Pixels | None":
+        """The edit beside its witness's image, if the pair is valid and there is one."""
+        if not self.valid or self.grade == np.inf or self.scene is None or self.scene.expected is None:
+            return None
+        from cwtorch.audit.explain.pixels import Pixels  # SciPy's filters take a while to import
+
+        return Pixels(self.scene, self.scene.expected)
+
+    @cached_property
+    def findings(self) -> "list[Finding]":
+        """What is wrong and where, worst first. Empty if the pair is accepted or invalid, or `pixels` is None."""
+        if self.accepted or self.pixels is None:
+            return []
+        from cwtorch.audit.explain.findings import findings_of
+
+        return findings_of(self, self.pixels)
+
+    @cached_property
     def text(self) -> str:
         return narrate(self)
 
@@ -121,7 +150,7 @@ class Explanation:
         return decision(self.lower - delta, self.grade + delta, self.nerve.threshold) if self.valid else "undecided"
 
     def figure(self) -> "Figure":
-        """Source, edit, each role's best witness and the certificate; or, without images, the table of costs."""
+        """Source, edit, and where they disagree; or, without images, the table of costs."""
         from cwtorch.audit.explain.plot import draw
 
         return draw(self)

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,34 @@ import torch
 from matplotlib import patheffects, rc_context
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_rgb
+from matplotlib.colors import LinearSegmentedColormap, to_hex, to_rgb, to_rgba
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cwtorch.audit.explain.explanation import Explanation, Scene
+from cwtorch.audit.reasons import Reason
+from cwtorch_kernels.adaptive.reference import POSITION
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442")
 """From Okabe and Ito's palette, which colour-blind readers can tell apart."""
 OTHER, NO_FIT, UNSEEN, MARK = "#ffffff", "#d7191c", "#808080", "#ff2a2a"
+FREE = "#00d0ff"
+HEAT = LinearSegmentedColormap.from_list(
+    "heat", [to_rgba("#ffe14d", 0), to_rgba("#ffd21f", 0.6), to_rgba("#ff6a00", 0.7), to_rgba("#c8001e", 0.8)]
+)
+"""Clear where there is little error."""
+EXCESS = (0.8, 1.0, 2.0, 4.0)
+"""The excess at each of those colours."""
 SIDE = 640
 """Images are thinned to about this many pixels a side."""
 LISTED = 6
 
 
 def _short(name: str) -> str:
-    return "\n".join(textwrap.wrap(name, 40, max_lines=2, placeholder="..."))
+    return "\n".join(textwrap.wrap(name, 42, max_lines=3, placeholder="..."))
 
 
 def _rgb(image: Tensor) -> NDArray[Any]:
@@ -36,17 +47,22 @@ def _rgb(image: Tensor) -> NDArray[Any]:
     return torch.where(broken, image.new_tensor([1, 0, 1])[:, None, None], image).clamp(0, 1).permute(1, 2, 0).numpy()
 
 
-def _outline(axes: Axes, inside: NDArray[np.bool_]) -> None:
+def _outline(axes: Axes, inside: NDArray[np.bool_], colour: str = MARK, width: float = 1.8) -> None:
     padded = np.pad(inside, 1)
     y, x = np.nonzero(padded[1:, 1:-1] != padded[:-1, 1:-1])
     across = np.stack([x, y, x + 1, y], 1)
     y, x = np.nonzero(padded[1:-1, 1:] != padded[1:-1, :-1])
     edges = np.concatenate([across, np.stack([x, y, x, y + 1], 1)]).reshape(-1, 2, 2) - 0.5
-    axes.add_collection(LineCollection(list(edges), colors=MARK, linewidths=1.8, capstyle="projecting", clip_on=False))
+    axes.add_collection(
+        LineCollection(list(edges), colors=colour, linewidths=width, capstyle="projecting", clip_on=False)
+    )
 
 
 def _legend(axes: Axes, entries: list[tuple[str, str]]) -> None:
-    handles = [Patch(facecolor=colour, edgecolor="#444444", linewidth=0.5) for colour, _ in entries]
+    handles = [
+        Line2D([], [], color=FREE) if colour == FREE else Patch(facecolor=colour, edgecolor="#444444", linewidth=0.5)
+        for colour, _ in entries
+    ]
     # Labels are set afterwards, because Matplotlib hides one that starts with an underscore.
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0), "borderpad": 0, "handlelength": 1}
     legend = axes.legend(handles, ["?"] * len(entries), frameon=False, fontsize=8, **place)
@@ -59,10 +75,11 @@ class Canvas:
 
     def __init__(self, scene: Scene) -> None:
         height, width = scene.edited.shape[1:]
-        step = -(-max(height, width) // SIDE)
+        self.step = step = -(-max(height, width) // SIDE)
         self.source, self.edited = (_rgb(image[:, ::step, ::step]) for image in (scene.source, scene.edited))
         self.members = scene.roles.layout(height, width, torch.device("cpu")).members[0, ..., ::step, ::step]
         self.keep = np.ones(self.edited.shape[:2], bool) if scene.keep is None else scene.keep[::step, ::step].numpy()
+        self.free = None if scene.free is None or not scene.free.any() else scene.free[::step, ::step].numpy()
 
     def inside(self, role: int) -> NDArray[np.bool_]:
         """A soft role is drawn where it has half its greatest weight."""
@@ -93,40 +110,104 @@ def _favourites(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     _legend(axes, entries)
 
 
+def _number(axes: Axes, number: int, x: float, y: float) -> None:
+    halo = [patheffects.withStroke(linewidth=2.5, foreground="black")]
+    style: dict[str, Any] = {"color": "white", "fontsize": 9, "va": "top", "path_effects": halo}
+    axes.annotate(str(number), (x, y), (3, -3), textcoords="offset points", annotation_clip=False, **style)
+
+
+def _free_area(axes: Axes, why: Explanation, canvas: Canvas) -> list[tuple[str, str]]:
+    """Outline it, and give its entry for a legend."""
+    if canvas.free is None:
+        return []
+    _outline(axes, canvas.free, FREE, 0.9)
+    return [(FREE, "mask" if getattr(why.verdict, "free", None) is None else "taken for the intended edit")]
+
+
+def _heat(why: Explanation, scene: Scene, canvas: Canvas) -> tuple[NDArray[Any], list[str]]:
+    """The map (H,W), from 0 to 1, and what its last three colours stand for."""
+    if scene.excess is None:
+        assert why.pixels is not None
+        y, x = (np.arange(size) * canvas.step // why.pixels.step for size in canvas.keep.shape)
+        top = max(float(np.quantile(why.pixels.difference, 0.999)), 0.03)
+        return why.pixels.difference[y[:, None], x] / top, [f"{top * k / 3:.1%} of the range" for k in (1, 2, 3)]
+    position = getattr(why.verdict, "errors").excess[0, :, POSITION].float().cpu().numpy()  # noqa: B009
+    costs = why.costs[scene.witness].float().numpy()
+    most = np.where(costs > why.threshold, np.inf, costs)  # single windows stray above the threshold in any picture
+    excess = scene.excess[:: canvas.step, :: canvas.step].numpy().clip(position[canvas.labels()], most[canvas.labels()])
+    labels = ["at the threshold", f"{EXCESS[2]:g} times that", f"{EXCESS[3]:g} times or more"]
+    return np.interp(excess / max(why.threshold, 1e-12), EXCESS, np.linspace(0, 1, 4)), labels
+
+
+def _errors(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+    assert why.scene is not None
+    heat, labels = _heat(why, why.scene, canvas)
+    colours, grey = HEAT(np.where(canvas.keep, heat, 0)), 0.15 + 0.6 * canvas.edited.mean(2, keepdims=True)
+    if canvas.free is not None:
+        colours[canvas.free] = to_rgba(FREE, 0.25)
+    axes.imshow(colours[..., 3:] * colours[..., :3] + (1 - colours[..., 3:]) * grey)
+    entries = [(to_hex(HEAT(k / 3)), label) for k, label in enumerate(labels, 1)]
+    _legend(axes, entries + _free_area(axes, why, canvas))
+
+
+def _findings(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+    shown = why.findings[:LISTED]
+    lit = np.full(canvas.keep.shape, not shown)
+    for place, finding in enumerate(shown, 1):
+        inside, (left, top, right, bottom) = np.zeros_like(lit), (edge // canvas.step for edge in finding.box)
+        inside[max(top - 2, 0) : bottom + 2, max(left - 2, 0) : right + 2] = True
+        if finding.kind == "rim":
+            inside = np.isin(canvas.labels(), finding.roles) & canvas.keep
+        lit |= inside
+        _outline(axes, inside)
+        if inside.any():
+            _number(axes, place, *(np.argwhere(inside)[0, ::-1] - 0.5))
+    axes.imshow(np.where(lit[..., None], canvas.edited, 0.45 * canvas.edited + 0.3))
+    entries = [(MARK, f"{place}: {finding.text}") for place, finding in enumerate(shown, 1)]
+    _legend(axes, entries + [(MARK, f"{len(why.findings) - LISTED} more")] * (len(why.findings) > LISTED))
+
+
 def _certificate(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     lit = np.full(canvas.keep.shape, not why.certificate)
-    halo = [patheffects.withStroke(linewidth=2.5, foreground="black")]
     for place, role in enumerate(why.certificate, 1):
         inside = canvas.inside(role)
         lit |= inside
         _outline(axes, inside)
         if inside.any() and place <= LISTED:
-            y, x = np.argwhere(inside)[0] - 0.5
-            style: dict[str, Any] = {"color": "white", "fontsize": 9, "va": "top", "path_effects": halo}
-            axes.annotate(str(place), (x, y), (3, -3), textcoords="offset points", annotation_clip=False, **style)
+            _number(axes, place, *(np.argwhere(inside)[0, ::-1] - 0.5))
     axes.imshow(np.where((lit & canvas.keep)[..., None], canvas.edited, 0.4 * canvas.edited + 0.3))
     entries = [(MARK, f"{place}: {why.role_names[role]}") for place, role in enumerate(why.certificate[:LISTED], 1)]
     _legend(axes, entries + [(MARK, f"{len(why.certificate) - LISTED} more")] * (len(why.certificate) > LISTED))
 
 
+def _panels(why: Explanation, scene: Scene) -> dict[str, Callable[[Axes, Explanation, Canvas], None]]:
+    """What is drawn after the source and the edit, by title."""
+    certificate = "Certificate" if why.certificate else "No certificate"
+    if why.reason >= Reason.FLAT_SOURCE:  # costs under a fit that is of no use prove nothing
+        return {}
+    if why.pixels is None or (scene.excess is None and len(why.witness_names) > 1):
+        return {"Each role's best witness": _favourites, certificate: _certificate}
+    errors = "Difference from the witness" if scene.excess is None else "Error against what is allowed"
+    if len(why.witness_names) > 1 and why.certificate[1:]:
+        return {errors: _errors, certificate: _certificate}
+    return {errors: _errors, "Findings" if why.findings else "No findings": _findings}
+
+
 def _pair(why: Explanation, scene: Scene) -> Figure:
-    canvas = Canvas(scene)
+    canvas, drawn = Canvas(scene), _panels(why, scene)
     height = 2.85 * min(max(canvas.edited.shape[0] / canvas.edited.shape[1], 0.25), 1.5)
-    figure = Figure(figsize=(12, 4), dpi=100)
-    titles = [
-        scene.source_title,
-        "Edit",
-        "Each role's best witness",
-        "Certificate" if why.certificate else "No certificate",
-    ]
-    panels = [figure.add_subplot(1, 4, place, xticks=[], yticks=[]) for place in range(1, 5)]
+    titles = [scene.source_title, "Edit", *drawn]
+    figure = Figure(figsize=(3 * len(titles), 4), dpi=100)
+    panels = [figure.add_subplot(1, len(titles), place + 1, xticks=[], yticks=[]) for place in range(len(titles))]
     panels[0].imshow(canvas.source)
     panels[1].imshow(canvas.edited)
-    _favourites(panels[2], why, canvas)
-    _certificate(panels[3], why, canvas)
+    for axes, paint in zip(panels[2:], drawn.values(), strict=True):
+        paint(axes, why, canvas)
     # The layout is worked out here, in inches, since Matplotlib's own would draw the figure twice.
     legends = [legend.get_texts() for axes in panels if (legend := axes.get_legend()) is not None]
-    below = 0.15 + max(sum(0.18 + 0.14 * text.get_text().count("\n") for text in texts) for texts in legends)
+    below = 0.15 + max(
+        (sum(0.18 + 0.14 * text.get_text().count("\n") for text in texts) for texts in legends), default=0
+    )
     total = below + height + 0.7
     figure.set_figheight(total)
     figure.subplots_adjust(0.01, below / total, 0.99, (below + height) / total, wspace=0.04)
@@ -158,12 +239,13 @@ def _table(why: Explanation) -> Figure:
 
 def _headline(why: Explanation) -> str:
     if not why.valid:
-        return "No result"
+        return f"No result: {why.reason.text}" if why.reason >= Reason.FLAT_SOURCE else "No result"
     word = "Accepted" if why.accepted else "Rejected"
-    return f"{word}: grade {why.grade:.3g}, local score {why.local:.3g}, threshold {why.threshold:.3g}"
+    local = "" if why.local == why.grade else f", local score {why.local:.3g}"
+    return f"{word}: grade {why.grade:.3g}{local}, threshold {why.threshold:.3g}"
 
 
 def draw(why: Explanation) -> Figure:
-    """Source, edit, each role's best witness and the certificate; or, without images, the table of costs."""
+    """Source, edit, and where they disagree; or, without images, the table of costs."""
     with rc_context({"text.parse_math": False, "text.usetex": False}):  # users' names are text, not TeX
         return _table(why) if why.scene is None else _pair(why, why.scene)

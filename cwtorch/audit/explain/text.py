@@ -1,29 +1,29 @@
 """An explanation in a few sentences."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from cwtorch.audit.explain import excused
+from cwtorch.audit.explain.phrases import LISTED, counted, listed
 from cwtorch.audit.reasons import Reason
 
 if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Explanation
+    from cwtorch.audit.explain.explanation import Explanation, Scene
 
-LISTED = 4
-"""Names given in one list before the rest are only counted."""
-
-
-def _listed(names: Sequence[str], total: int) -> str:
-    parts = [*names[:LISTED], *([f"{total - LISTED} more"] if total > LISTED else [])]
-    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+TOLD = 3
+"""Findings that get a sentence each."""
+_HUGGING = "The blocked roles hug the mask: if that is only blending, free_margin="
+_REMEDIES = {
+    Reason.BEYOND_LIMITS: "If that is no fault, raise its max_drift or max_tone.",
+    Reason.AREA_TOO_LARGE: "If it is intended, raise max_free or pass its mask.",
+    Reason.CHANGED_EVERYWHERE: "Such an edit, a change of style for one, keeps no region to audit.",
+}
 
 
 def _roles(why: "Explanation", roles: Sequence[int]) -> str:
-    return _listed([f'"{why.role_names[role]}"' for role in roles[:LISTED]], len(roles))
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return listed([f'"{why.role_names[role]}"' for role in roles[:LISTED]], len(roles))
 
 
 def described_witness(name: str, parameters: dict[str, float] | None) -> str:
@@ -44,20 +44,21 @@ def _scores(why: "Explanation") -> str:
 
 def _no_result(why: "Explanation") -> str:
     if why.reason is Reason.NOTHING_TO_AUDIT:
-        roles = f"more roles with audited pixels than {_count(why.exceptions, 'exception')}"
+        roles = f"more roles with audited pixels than {counted(why.exceptions, 'exception')}"
         return f"there is nothing to audit. An audit needs {roles}, and enough of those pixels."
     if why.reason is Reason.VALID:
         return f'no witness of "{why.action}" has finite costs on enough pixels.'
     if why.reason is Reason.NOT_FINITE and why.certificate:
         return f"every witness has a cost that is NaN or infinite, in {_roles(why, why.certificate)}."
-    return why.reason.advice[0].lower() + why.reason.advice[1:]
+    advice = why.reason.advice[0].lower() + why.reason.advice[1:]
+    return f"{advice} {_REMEDIES[why.reason]}" if why.reason in _REMEDIES else advice
 
 
 def _conflict(why: "Explanation") -> list[str]:
     family = "No witness" if why.action is None else f'No witness of "{why.action}"'
     if len(why.certificate) == 1:
         return [f"{family} explains {_roles(why, why.certificate)}."]
-    excused = f", even with {_count(why.exceptions, 'exception')}" if why.exceptions else ""
+    excused = f", even with {counted(why.exceptions, 'exception')}" if why.exceptions else ""
     sentences = [f"{family} explains {_roles(why, why.certificate)} together{excused}."]
     if why.local <= why.nerve.threshold and why.action is None:
         roles = "Every role" if not why.exceptions else f"Every role but at most {why.exceptions}"
@@ -67,7 +68,7 @@ def _conflict(why: "Explanation") -> list[str]:
         for role in why.certificate[:LISTED]
     ]
     if any(why.favourites[role] is not None for role in why.certificate[:LISTED]):
-        sentences.append(f"Alone, {_listed(fits, len(fits))}.")
+        sentences.append(f"Alone, {listed(fits, len(fits))}.")
     return sentences
 
 
@@ -80,22 +81,76 @@ def _repair(why: "Explanation") -> str:
     return f"Giving up {most} of {roles} roles ({_roles(why, why.repair)}) lets {kept} explain the rest{proved}."
 
 
+def _findings(why: "Explanation") -> list[str]:
+    sentences = [finding.text for finding in why.findings[:TOLD]]
+    if sentences and why.scene is not None:
+        blocked = set(why.blockers[why.scene.witness])
+        if others := len(blocked.difference(*(finding.roles for finding in why.findings[:TOLD]))):
+            sentences.append(f"{counted(others, 'other role')} also {'fails' if others == 1 else 'fail'}.")
+    return sentences
+
+
+def _margin(why: "Explanation") -> list[str]:
+    if why.margin is None:
+        return []
+    cleared = f"clears {len(why.margin.roles)} of the {len(why.blockers[why.witness])}"
+    outcome = "accepts the pair" if why.margin.accepted else cleared
+    return [f"{_HUGGING}{why.margin.size} {outcome}."]
+
+
+def margin_in(text: str) -> int | None:
+    """The `free_margin` that an explanation's text suggests. A result folder keeps only that text."""
+    found = re.search(rf"{re.escape(_HUGGING)}(\d{{1,9}}) ", text)
+    return int(found[1]) if found else None
+
+
+def _share(box: tuple[int, int, int, int], scene: "Scene") -> float:
+    left, top, right, bottom = box
+    return (right - left) * (bottom - top) / scene.edited[0].numel()
+
+
+def _excused(why: "Explanation") -> list[str]:
+    free, warp, curves = (getattr(why.verdict, name, None) for name in ("free", "warp", "tone"))
+    sentences = [] if free is None else [excused.intended_edit(free[0])]
+    if warp is not None and curves is not None and why.scene is not None:
+        drift = excused.drift(warp[0], *why.scene.edited.shape[1:])
+        parts = drift + excused.tone(curves[0], why.scene)
+        is_bent = drift and any(each.shift and _share(each.box, why.scene) > 0.25 for each in why.findings)
+        fit = "The fit, which so large a move pulls along," if is_bent else "The fit"
+        sentences.append(
+            f"{fit} excused {listed(parts, most=6)}." if parts else "The fit found no drift or change of tone."
+        )
+    return sentences
+
+
+def _rejection(why: "Explanation") -> list[str]:
+    """A certificate tells nothing more where there is one witness, or where every witness fails all over."""
+    is_told = why.findings and (len(why.candidates) == 1 or why.findings[0].kind == "everywhere")
+    is_told = is_told and not (why.local <= why.nerve.threshold and len(why.witness_names) > 1)
+    proof = [] if is_told else [*_conflict(why), _repair(why)]
+    return [f"Rejected: {_scores(why)}.", *_findings(why), *proof, *_margin(why)]
+
+
+def _untried(why: "Explanation") -> list[str]:
+    if why.accepted or why.decide() != "undecided":
+        return []
+    if getattr(why.verdict, "warp", None) is not None:
+        return ["The rejection holds for the one fit that was tried."]
+    return [f"A witness that was not tried could still pass: the grade may be as low as {why.lower:.3g}."]
+
+
+def _acceptance(why: "Explanation") -> list[str]:
+    over = (why.costs[why.witness] > why.threshold).nonzero()[:, 0].tolist()
+    but = f" but {_roles(why, over)}" if over else ""
+    is_fitted = getattr(why.verdict, "warp", None) is not None
+    witness = "One warp and tone curve" if is_fitted else _witness(why, why.witness, why.parameters)
+    return [f"Accepted: {_scores(why)}.", f"{witness} explain{'' if is_fitted else 's'} every role{but}."]
+
+
 def narrate(why: "Explanation") -> str:
     if not why.valid or why.grade == math.inf:
         return f"No result: {_no_result(why)}"
-    if why.accepted:
-        over = (why.costs[why.witness] > why.threshold).nonzero()[:, 0].tolist()
-        but = f" but {_roles(why, over)}" if over else ""
-        sentences = [
-            f"Accepted: {_scores(why)}.",
-            f"{_witness(why, why.witness, why.parameters)} explains every role{but}.",
-        ]
-    else:
-        sentences = [f"Rejected: {_scores(why)}.", *_conflict(why), _repair(why)]
-        if why.decide() == "undecided":
-            sentences.append(
-                f"A witness that was not tried could still pass: the grade may be as low as {why.lower:.3g}."
-            )
+    sentences = [*(_acceptance(why) if why.accepted else _rejection(why)), *_excused(why), *_untried(why)]
     if why.audited < 1:
         sentences.append(f"The audit covered {math.floor(1000 * why.audited + 1e-4) / 10:g}% of the pair.")
     return " ".join(sentences)

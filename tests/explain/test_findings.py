@@ -103,6 +103,13 @@ def test_a_change_of_colour_is_named_and_measured(source, coherent, auditor, cha
     assert finding.box == pytest.approx((12, 84, 44, 116), abs=6)
 
 
+@pytest.mark.parametrize("auditor", [latent, plain])
+def test_the_sharp_edge_of_a_patch_of_light_is_no_move(source, auditor):
+    for top, left in [(90, 10), (5, 50), (45, 83), (70, 61), (20, 22), (93, 95)]:
+        why = auditor().explain(source, source + 0.1 * box(top, top + 30, left, left + 30))
+        assert {finding.kind for finding in why.findings} == {"brighter"}
+
+
 def test_a_seam_gets_its_whole_step(source, coherent):
     finding = only(latent().explain(source, tinted(coherent, X < 64, (0.06, 0.06, 0.06))))
     assert finding.text == "The left half is brighter than the rest by 6%."
@@ -152,6 +159,7 @@ def test_an_edit_of_everything_gets_no_certificate_in_words(source):
         assert only(why).kind == "everywhere"
         assert "16 of 16 audited roles fail, and as a whole it is darker by 10%" in why.text
         assert "row " not in why.text
+        assert why.figure().axes[3].get_title() == "Findings"
     why = latent().explain(source, 1 - source, free="find")
     assert why.text.startswith("No result: the edit changes most or all of the picture")
     assert not why.findings

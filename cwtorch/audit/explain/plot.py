@@ -185,10 +185,12 @@ def _panels(why: Explanation, scene: Scene) -> dict[str, Callable[[Axes, Explana
     certificate = "Certificate" if why.certificate else "No certificate"
     if why.reason >= Reason.FLAT_SOURCE:  # costs under a fit that is of no use prove nothing
         return {}
-    if why.pixels is None or (scene.excess is None and len(why.witness_names) > 1):
+    is_everywhere = any(finding.kind == "everywhere" for finding in why.findings) and why.local > why.threshold
+    has_rivals = len(why.witness_names) > 1 and not is_everywhere
+    if why.pixels is None or (scene.excess is None and has_rivals):
         return {"Each role's best witness": _favourites, certificate: _certificate}
     errors = "Difference from the witness" if scene.excess is None else "Error against what is allowed"
-    if len(why.witness_names) > 1 and why.certificate[1:]:
+    if has_rivals and why.certificate[1:]:
         return {errors: _errors, certificate: _certificate}
     return {errors: _errors, "Findings" if why.findings else "No findings": _findings}
 

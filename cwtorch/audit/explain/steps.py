@@ -17,6 +17,8 @@ PATCHES, LEAST_PATCH, MOST_ALONG = 16, 4, 64
 """Patches along a side of a square picture; their least side; and their most along a long picture."""
 LEAST_GAIN, OUTLIER = 60.0, 16.0
 """A step must lower χ² by this much; a patch with this χ² has half its weight."""
+LEAST_AGREEING = 4
+"""Patches that must show a step. Fewer can match by chance, as on the sharp edge of a patch of light."""
 TONE_NOISE, TONE_EXPLAINED = 0.004, 0.5
 """A codec's error in a patch's mean; and the share of χ² that a step of tone must account for."""
 
@@ -100,7 +102,13 @@ class Field(NamedTuple):
                 weights = self._without_outliers(residual)
         plain = _chi_squares(self._solved(weights, self.trends)[2], weights)
         gain = plain.sum() - _chi_squares(self._solved(weights, design)[2], weights).sum()
-        if part.all() or gain < max(LEAST_GAIN, explained * plain[grown(part, 1)].sum()):
+        kept, given = (np.trace(each, axis1=2, axis2=3) for each in (weights, self.weights))
+        agreeing = part & (kept > np.maximum(given / 2, 1))
+        if (
+            part.all()
+            or agreeing.sum() < LEAST_AGREEING
+            or gain < max(LEAST_GAIN, explained * plain[grown(part, 1)].sum())
+        ):
             return None
         return Step(self.patches.painted(part), parameters[-count:], self.patches.painted(self.values - residual))
 

@@ -127,6 +127,18 @@ def test_a_format_1_file_opens_whole():
     assert auditor.costs(source, source).tolist() == [[[0, 0], [1.5, 0]]]
 
 
+def test_a_format_2_file_opens_whole():
+    auditor = cw.Auditor.load(Path(__file__).with_name("auditor-format-2.safetensors"))
+    assert (auditor.threshold, auditor.min_audited, auditor.max_free, auditor.roles.cells) == (
+        0.75,
+        0.125,
+        0.25,
+        (2, 3),
+    )
+    assert (auditor.loss, auditor.loss.scales, auditor.loss.served) == ("adaptive", (1, 2, 3, 4, 5, 6), (64, 32, True))
+    assert auditor.atlas.state()[0] == {"kind": "aligned", "max_drift": 0.05, "max_tone": 0.1}
+
+
 def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
     path = tmp_path / "auditor"
     AUDITOR.save(path)

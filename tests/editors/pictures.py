@@ -16,14 +16,14 @@ def crops(count, side):
         photograph = photographs[index % 3]
         top, left = (int(torch.randint(size - 256, (), generator=generator)) for size in photograph.shape[1:])
         found.append(photograph[:, top : top + 256, left : left + 256] / 255)
-    return F.interpolate(torch.stack(found), size=side, mode="area")
+    return F.interpolate(torch.stack(found), size=side, mode="area").contiguous()
 
 
 def compressed(images, quality=60):
     files = [io.BytesIO() for _ in images]
     for image, file in zip((255 * images).round().byte(), files, strict=True):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(file, "JPEG", quality=quality)
-    return read(files) / 255
+    return read(files).contiguous() / 255
 
 
 def read(files):

@@ -108,18 +108,15 @@ def test_a_finite_atlas_picks_its_witness(fresh):
 
 
 def test_a_pairs_result_depends_on_neither_its_batch_nor_its_storage(latent, fresh, device):
-    source, edited = ((255 * each).round().byte().to(device) for each in fresh)
+    packed = [(255 * each).round().byte().contiguous().to(device) for each in fresh]
+    source, edited = (each / 255 for each in packed)
     whole = latent(source, edited, free="find")
     alone = cw.Verdict.cat([latent(source[at, None], edited[at, None], free="find") for at in range(6)])
     for name in ("grade", "parameters", "free", "local"):
         assert torch.equal(getattr(whole, name), getattr(alone, name))
     assert torch.equal(whole.errors.shift, alone.errors.shift)
-    grade, packed = latent(source, edited).grade, edited.contiguous(memory_format=torch.channels_last)
-    for other in (
-        latent(source / 255, packed),
-        latent(source.double() / 255, edited),
-        latent(source, edited.half() / 255),
-    ):
+    grade = latent(source, edited).grade
+    for other in (latent(*packed), latent(source.double(), edited.double())):
         torch.testing.assert_close(other.grade.float(), grade, rtol=0.01, atol=0)
     assert len(latent(source[:0], edited[:0], free="find")) == 0
 

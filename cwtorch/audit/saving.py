@@ -15,7 +15,9 @@ from cwtorch.errors import InputError
 from cwtorch.io.outputs import PathLike
 
 FORMAT = 2
-_MIGRATIONS: dict[int, storage.Migration] = {1: lambda config: {**config, "min_audited": MIN_AUDITED}}
+_MIGRATIONS: dict[int, storage.Migration] = {
+    1: lambda config: {**config, "min_audited": MIN_AUDITED, "max_free": MAX_FREE}
+}
 _NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin", "max_free")
 _PARTS = ("atlas", "roles", "loss")
 
@@ -41,7 +43,6 @@ def read(
 ) -> tuple[dict[str, Any], tuple[ByAction, str | None]]:
     """The arguments of a saved auditor, and its `action_thresholds` and `calibrated_on`."""
     config, tensors = storage.load(path, "auditor", FORMAT, _MIGRATIONS)
-    config = {"max_free": MAX_FREE, **config}
     arguments = {name: config[name] for name in (*_NUMBERS, "threshold")}
     arguments["loss"] = restore_loss(config["loss"], _under("loss.", tensors), backbone=backbone, given=loss)
     arguments["atlas"] = Atlas.restore(config["atlas"], _under("atlas.", tensors), transforms)

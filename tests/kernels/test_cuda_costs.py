@@ -42,8 +42,9 @@ def launched(monkeypatch):
         pytest.skip("needs a GPU; test_triton.py runs it in the interpreter")
 
     def checked(handle, name, values):
-        runs = np.moveaxis(handle.data, -1, 0).reshape(-1, values[-1], handle.data.size // handle.data.shape[-1])
-        assert (runs[:, 0] % values[-1] == 0).all() if name == "tt.divisibility" else (np.diff(runs, axis=1) == 1).all()
+        if name == "tt.divisibility":
+            runs = np.moveaxis(handle.data, -1, 0).reshape(-1, values[-1], handle.data.size // handle.data.shape[-1])
+            assert (runs[:, 0] % values[-1] == 0).all() and (np.diff(runs, axis=1) == 1).all()
 
     plans, launcher = [], cuda._launcher
     monkeypatch.setattr(cuda, "_launcher", lambda plan, **more: plans.append(plan) or launcher(plan, **more))

@@ -81,7 +81,7 @@ def gradients(
     pixel = start + tl.arange(0, BLOCK)
     live = pixel < area
     counts = live
-    y, x = pixels.locate(sizes, pixels.columns_before(pixel, area, VECTOR), FLAT)
+    y, x = pixels.locate(sizes, pixels.columns_before(pixel, area, VECTOR, FORM), FLAT)
 
     first, last = tl.cast(0, tl.int32), tl.cast(sizes.table.witnesses, tl.int32)
     if cells is not None:

@@ -100,7 +100,7 @@ def bands(
     sums, extremes = tl.zeros((BANDS, CELLS, 1), nothing.dtype), pixels.no_extremes(nothing)
     for start in range(0, BW if WHOLE_CELLS else end - first, BW):
         column = first + start + tl.arange(0, BW)[None, None, :]
-        x = column if WHOLE_COLUMNS else pixels.columns_before(column, end, VECTOR)
+        x = column if WHOLE_COLUMNS else pixels.columns_before(column, end, VECTOR, FORM)
         total = nothing
         for down in range(split * (UNROLLED * BH), rows, SPLITS * UNROLLED * BH):
             for tile in tl.static_range(UNROLLED):
@@ -172,7 +172,7 @@ def plan(job: Job) -> Plan:
     fits = {
         "GROUP": math.gcd(width // columns, across) if even else 1,
         "WHOLE_ROWS": height % (rows * splits * unrolled * down * job.form.probe_step) == 0,
-        "WHOLE_COLUMNS": all(span % across == 0 for span in spans),
+        "WHOLE_COLUMNS": job.form.adjacent and all(span % across == 0 for span in spans),
         "WHOLE_CELLS": even and width // columns * cells == across,
     }
     programs = triton.cdiv(count, at_once) * len(spans) * splits

@@ -44,7 +44,7 @@ def scan(
         y = tl.minimum(top + tl.minimum(row, rows) * step, last_row)
         for across in range(0, widest, BW):
             column = first + across + tl.arange(0, BW)[None, None, :]
-            x = pixels.columns_before(column, end, VECTOR)
+            x = pixels.columns_before(column, end, VECTOR, FORM)
             inside = pixels.audited(data, sizes, FORM, b, q, y, x, (row < rows) & (column >= left) & (column < right))
             present = True
             if FORM.roles != "grid":

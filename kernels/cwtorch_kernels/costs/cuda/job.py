@@ -92,6 +92,8 @@ class Form:
     keep_align: int
     members_align: int
     """Powers of two that divide all of a tensor's strides but its columns'."""
+    adjacent: bool
+    """Whether neighbouring columns of the edit, and of a witness, are neighbours in memory."""
     alike: bool
     """Whether the two images have the same strides within a plane, so that one offset serves both."""
     wide: bool
@@ -135,8 +137,7 @@ class Job(NamedTuple):
 
     def vector(self, length: int) -> int:
         """How many neighbours a thread loads at once, from runs of `length` values."""
-        adjacent = self.form.witness == "stored" and self.sizes.edited.column == self.sizes.images.column == 1
-        return math.gcd(length, 16 // self.value_bytes) if adjacent else 1
+        return math.gcd(length, 16 // self.value_bytes) if self.form.adjacent and self.form.witness == "stored" else 1
 
     def interleaved(self) -> "Job":
         """The same job, with dense channels-last rows taken as rows of one channel."""
@@ -145,7 +146,7 @@ class Job(NamedTuple):
         if not dense or self.form.witness != "stored":
             return self
         edited, images = (each._replace(channel=0, column=1) for each in (sizes.edited, sizes.images))
-        form = replace(self.form, channels=1, interleaved=channels)
+        form = replace(self.form, channels=1, interleaved=channels, adjacent=True)
         form = replace(form, edited_align=_alignment(edited), images_align=_alignment(images))
         picture = Extent(sizes.picture.height, sizes.picture.width * channels)
         return self._replace(sizes=sizes._replace(edited=edited, images=images, picture=picture), form=form)
@@ -232,6 +233,7 @@ def describe(
         images_align=_alignment(stacks[1]),
         keep_align=_alignment(stacks[2]),
         members_align=_alignment(stacks[3]),
+        adjacent=stacks[0].column == stacks[1].column == 1 and (warps is None or bool(shifts)),
         alike=stacks[0][3:] == stacks[1][3:],
         wide=max(farthest, pairs * count * roles, 2 * count * height) >= LARGEST_INDEX,
     )

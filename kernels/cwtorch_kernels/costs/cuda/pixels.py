@@ -5,7 +5,7 @@ or columns, and drops them from its sums. So loads need no masks. A plane's addr
 within it in 32 unless `FORM.wide`.
 """
 # Triton compiles what follows a return, so a choice between returns needs its `else`.
-# ruff: noqa: RET505
+# ruff: noqa: RET505, SIM108
 
 import triton
 import triton.language as tl
@@ -25,10 +25,17 @@ def below(index: tl.tensor, size: int) -> tl.tensor:
 
 
 @triton.jit
-def columns_before(x: tl.tensor, end: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+def columns_before(x: tl.tensor, end: tl.tensor, VECTOR: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """Consecutive columns `x`, with those from `end` on moved back before it. VECTOR divides `end` and the first."""
     if VECTOR == 1:
         inside = tl.minimum(x, end - 1)
+        # Triton 3.6 lays threads along the first axis unless another is known to be contiguous. The hint is untrue of
+        # repeated columns, but with no promise of alignment it cannot widen a load, and only turns the threads.
+        if FORM.adjacent and x.shape[len(x.shape) - 1] > 1:
+            if len(x.shape) == 1:
+                inside = tl.max_contiguous(inside, 2)
+            else:
+                inside = tl.max_contiguous(inside, [1, 1, 2])
     else:
         inside = tl.minimum(x // VECTOR * VECTOR, end - VECTOR) + x % VECTOR
         if len(x.shape) == 1:

@@ -81,7 +81,7 @@ def _pool(
     extremes, marks = pixels.no_extremes(nothing), sums
     for start in tl.range(first, end, BP, num_stages=1 if CAREFUL else CORES.stages):
         pixel = start + tl.arange(0, BP)
-        y, x = pixels.locate(sizes, pixels.columns_before(pixel, end, VECTOR), FLAT)
+        y, x = pixels.locate(sizes, pixels.columns_before(pixel, end, VECTOR, FORM), FLAT)
         member = pixels.member_at(
             data, sizes, FORM, owner, 0 if FORM.roles == "labels" else role, y[None, :], x[None, :]
         )

@@ -57,7 +57,8 @@ def _walk(
     SHIFTS: tl.constexpr = WINDOW.count
     TAPS: tl.constexpr = WINDOW.width
     b, role, top, bottom, right, x = piece
-    nothing, own = tl.zeros(x.shape, data.support.dtype.element_ty), tl.minimum(x, sizes.picture.width - 1)
+    nothing = tl.zeros(x.shape, data.support.dtype.element_ty)
+    own = pixels.columns_before(x, sizes.picture.width, 1, FORM)
     totals, extremes = _repeated(nothing, SHIFTS), pixels.no_extremes(nothing)
     for c in range(FORM.channels):
         edits, flags = _repeated(nothing, WINDOW.height), _repeated(nothing != 0, WINDOW.height)

@@ -57,6 +57,7 @@ ROWS = [
     Row("81 shifts, borders ignored", case("window", witnesses=81, extras="borders")),
     Row("25 shifts, uint8", case("window", BYTE, LARGE, witnesses=25), 1.2),
     Row("25 shifts, uint8, borders ignored", case("window", BYTE, LARGE, witnesses=25, extras="borders")),
+    Row("25 shifts, uint8, channels last", case("window", BYTE, LARGE, witnesses=25, extras="borders channels-last")),
     Row("25 shifts, uint8, 333×517, with a mask", case("window", BYTE, ODD, 7, 25, extras="borders free")),
     Row("81 shifts, uint8, borders ignored", case("window", BYTE, witnesses=81, extras="borders")),
     Row("rotations", case("warped", shape=LARGE, witnesses=9), 29.2),

@@ -71,11 +71,11 @@ SHAPES = [
     (case("grid", "shifted", (6, 5, 20), "forward", dtype=DOUBLE, loss="mae", witnesses=3), "bands", {}),
     (case("grid", "window", (1, 3, 7), "borders forward", grid=(1, 1), witnesses=25), "windows", {"packed": False}),
     (case("labels", "window", (1, 3, 11), "pruned", dtype=BRAIN, loss="max", witnesses=9), "windows", {}),
-    (case("grid", "window", (1, 2, 8), "borders", dtype=BYTE, witnesses=81), "windows", {"aligned": (1, 1, 0)}),
+    (case("grid", "window", (1, 2, 8), "borders", dtype=BYTE, witnesses=81), "windows", {"aligned": True}),
     (
         case("grid", "window", (2, 4, 21), "channels-last free", dtype=BYTE, loss="mae", witnesses=9),
         "windows",
-        {"packed": True, "aligned": (0, 0, 0)},
+        {"packed": True, "aligned": False},
     ),
     (case("labels", "stored", (2, 9, 12), "shared", grid=(7, 10), witnesses=11), "products", {"BM": 64, "VECTOR": 4}),
     (case("weights", "warped", (1, 7, 9), "borders free scales", loss="mae", grid=(2, 2)), "products", {"FLAT": False}),

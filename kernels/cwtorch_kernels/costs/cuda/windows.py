@@ -40,8 +40,8 @@ class Window:
     unrolled: int
     packed: bool
     ptx: bool
-    aligned: tuple[bool, ...]
-    """Whether the edit, the source and `keep` can be read as words."""
+    aligned: bool
+    """Whether the edit, the source and `keep` can all be read as words."""
 
 
 @triton.jit
@@ -101,7 +101,8 @@ def _walk_words(
     """As `_walk`, for four columns from each `x`, in exact integers."""
     SHIFTS: tl.constexpr = WINDOW.count
     TAPS: tl.constexpr = WINDOW.width
-    ALIGNED: tl.constexpr = WINDOW.aligned[1]
+    ROWS: tl.constexpr = WINDOW.height
+    ALIGNED: tl.constexpr = WINDOW.aligned
     b, _, top, bottom, right, x = piece
     nothing, own, width = tl.zeros(x.shape, tl.uint32), words.between(x, left, right), sizes.picture.width
     totals = _repeated(nothing, SHIFTS)
@@ -111,16 +112,16 @@ def _walk_words(
     for c in range(FORM.channels):
         edit = pixels.plane(data.edited, sizes.edited, FORM.edited_align, b, 0, c)
         source = pixels.plane(data.images, sizes.images, FORM.images_align, b, 0, c)
-        edits, masks = _repeated(nothing, WINDOW.height), _repeated(nothing, WINDOW.height)
+        edits, masks = _repeated(nothing, ROWS), _repeated(nothing, ROWS)
         for down in tl.range(0, tallest + WINDOW.height - 1, loop_unroll_factor=WINDOW.unrolled):
             y, i = top + down, top + down + WINDOW.top
             live, in_source = y < bottom, pixels.below(i, sizes.source.height)
             mask = tl.where(live, own, 0)
             if data.keep is not None:
                 keep = pixels.plane(data.keep, sizes.keep, FORM.keep_align, b, 0, 0)
-                mask &= words.load(keep, sizes.keep, width, FORM, y, x, live, WINDOW.aligned[2]) * 255
-            ours = words.load(edit, sizes.edited, width, FORM, y, x, live, WINDOW.aligned[0])
-            edits, masks = (ours,) + edits[: WINDOW.height - 1], (mask,) + masks[: WINDOW.height - 1]
+                mask &= words.load(keep, sizes.keep, width, FORM, y, x, live, ALIGNED) * 255
+            ours = words.load(edit, sizes.edited, width, FORM, y, x, live, ALIGNED)
+            edits, masks = (ours,) + edits[: ROWS - 1], (mask,) + masks[: ROWS - 1]
             before = words.load(source, sizes.images, width, FORM, i, x - 4, in_source, ALIGNED, 4 + WINDOW.left, 4)
             here = words.load(source, sizes.images, width, FORM, i, x, in_source, ALIGNED)
             after = words.load(
@@ -129,7 +130,8 @@ def _walk_words(
             for q in tl.static_range(SHIFTS):
                 counts = masks[WINDOW.rows[q]]
                 if data.known is not None:
-                    counts = tl.where(in_source, counts, 0) & known[WINDOW.columns[q]]
+                    # Outside the source `here` is 0. With a literal 0, Triton 3.6 would move masks between threads.
+                    counts = tl.where(in_source, counts, here) & known[WINDOW.columns[q]]
                 ours, theirs = edits[WINDOW.rows[q]], words.moved(before, here, after, WINDOW.left + WINDOW.columns[q])
                 totals = totals[1:] + (words.add_gaps(totals[0], ours, theirs, counts, FORM, WINDOW.ptx),)
     return totals
@@ -209,9 +211,9 @@ def serves(job: Job) -> bool:
 
 def _holds_words(tensor: Tensor | None, strides: Strides) -> bool:
     """Sums of words are exact, so this may depend on an address."""
-    if tensor is None or strides.column != 1:
-        return False
-    return math.gcd(4, *strides[:4], tensor.shape[-1], tensor.data_ptr()) == 4
+    if tensor is None:
+        return True
+    return strides.column == 1 and math.gcd(4, *strides[:4], tensor.shape[-1], tensor.data_ptr()) == 4
 
 
 def _window(job: Job, data: Data) -> Window:
@@ -219,7 +221,7 @@ def _window(job: Job, data: Data) -> Window:
     as_they_are = (form.gain, form.bias, form.low) == (1, 0, 0) and not form.checks
     packed = data.edited.dtype == data.images.dtype == torch.uint8 and as_they_are
     packed &= form.roles == "grid" and form.loss != "max" and form.channels <= MOST_PACKED_CHANNELS
-    aligned = tuple(map(_holds_words, (data.edited, data.images, data.keep), job.sizes[:3])) if packed else ()
+    aligned = packed and all(map(_holds_words, (data.edited, data.images, data.keep), job.sizes[:3]))
     down, right = job.shifts[::2], job.shifts[1::2]
     height = max(down) - min(down) + 1
     return Window(

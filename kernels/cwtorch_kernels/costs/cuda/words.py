@@ -29,7 +29,8 @@ def load(
     if FORM.wide:
         y, x = y.to(tl.int64), x.to(tl.int64)
     if ALIGNED:
-        at = plane.to(tl.pointer_type(tl.uint32)) + (y * (strides.row // 4) + (x >> 2))
+        across = tl.max_contiguous(x >> 2, [1, 1, 2])  # which makes Triton 3.6 lay threads along the row
+        at = plane.to(tl.pointer_type(tl.uint32)) + (y * (strides.row // 4) + across)
         word = tl.load(at, live & below(x, width), other=0)
     else:
         at = plane.to(tl.pointer_type(tl.uint8)) + (y * strides.row + x * strides.column)

@@ -22,6 +22,10 @@ NO_MASKS = (
     "These pairs have no masks, so the intended edit counts as a fault too. If each edit changes one area, add "
     "--free find --restart. If you have masks, add them with --masks."
 )
+TOO_LARGE = (
+    "Some edits change more than {:.0%} of the picture. If they are meant to, as when a background is replaced, give "
+    "masks, or raise --max-free and add --restart. An editor that redraws the whole picture leaves nothing for this audit."
+)
 
 
 def audit(
@@ -74,7 +78,7 @@ def audit(
         raise InputError(f"--fail-under was {fail_under:g}. Pass a share from 0 to 1, such as 0.95.")
 
     from cwtorch import scoring
-    from cwtorch.audit import Auditor
+    from cwtorch.audit import Auditor, Reason
     from cwtorch.io.outputs import check_output
     from cwtorch.scoring.feed import Feed
     from cwtorch.scoring.report import report_target
@@ -114,6 +118,8 @@ def audit(
         is_mostly_rejected = summary.errors < summary.count and not summary.passes(0.8)
         if is_mostly_rejected and judge.loss.name == "adaptive" and not (free or files.has_masks):
             typer.echo(NO_MASKS)
+        if summary.reasons[Reason.AREA_TOO_LARGE.text] or summary.reasons[Reason.CHANGED_EVERYWHERE.text]:
+            typer.echo(TOO_LARGE.format(judge.max_free))
         if csv is not None:
             scoring.export_csv(out, csv)
         if report:

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import cwtorch as cw
+from experiments import editor_cases, preset
 from tests.editors.pictures import blurred, box, drifts, read, warped
 
 
@@ -25,6 +26,14 @@ def test_good_edits_pass_and_faults_fail_under_drift(codec):
     assert rejected(torch.where(box(100, 140, 110, 150, 256), blurred(blurred(decoded, 9), 9), decoded)) >= 27
     assert rejected(torch.where(box(150, 256, 150, 256, 256), decoded.roll(2, 2), decoded)) >= 27
     assert rejected(decoded + 0.04 * box(30, 90, 30, 90, 256) * torch.tensor([1, 0, -1])[:, None, None]) >= 27
+
+
+def test_the_preset_is_what_its_study_gives(data):
+    """If the method has changed, run `python -m experiments.preset`."""
+    stored, fresh = cw.Auditor.preset("latent"), preset.calibrated(*editor_cases.photographs())
+    assert [*stored.loss.calibration(), stored.threshold] == pytest.approx(
+        [*fresh.loss.calibration(), fresh.threshold], rel=0.02
+    )
 
 
 def test_the_calibration_serves_larger_images(codec):

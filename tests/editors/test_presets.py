@@ -76,6 +76,7 @@ def test_the_command_says_what_to_add_and_then_reports(cli, folders, tmp_path):
     assert code == 0 and "add --free find" in text and "guarantee" not in text
     code, text, _ = cli(*command, "--free", "find", "--max-free", 0.4, "--restart")
     assert code == 0 and "add --free find" not in text and "guarantee is for such images" in text
+    assert "more than 40% of the picture" in text
     run = json.loads((out / "run.json").read_text())
     assert run["free"] == "find" and run["calibrated_on"] in text
     assert cli("report", out, "--worst", 1)[0] == 0

@@ -18,7 +18,7 @@ LEAST_CHANGED, ABOVE_NOISE = 2e-3, 40.0
 """In a cleaner pair, such as an inpainter's, the level falls to this many times the change of its textured cells."""
 FAULTY, DOUBTFUL = 1.2, 0.8
 """The adaptive loss's excess that counts as a change anywhere, and beside the area."""
-GAP, HOLE_SHARE = 2, 0.25
+GAP, HOLE_SHARE = 2, 0.1
 """Changes up to twice this many cells apart are joined, and holes below this share of the area are filled."""
 
 

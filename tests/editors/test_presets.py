@@ -98,3 +98,11 @@ def test_the_command_says_what_to_add_and_then_reports(cli, folders, tmp_path):
 def test_refusals(cli, folders, tmp_path, options, message):
     code, _, error = cli("audit", *folders, "--out", tmp_path / "out", *options.split())
     assert code == 2 and re.search(message, error, re.DOTALL) and not (tmp_path / "out").exists()
+
+
+def test_a_run_that_found_the_edits_is_not_compared_with_one_that_did_not(folders, tmp_path):
+    runs = {"found": tmp_path / "found", "whole": tmp_path / "whole"}
+    for out, free in zip(runs.values(), ("find", None), strict=True):
+        cw.scoring.score(cw.scoring.Pairs(*folders), cw.Auditor.preset("latent"), out, free=free)
+    with pytest.raises(cw.InputError, match='audited with free="find"'):
+        cw.scoring.compare(runs)

@@ -42,6 +42,11 @@ def opened(results: Mapping[str, PathLike]) -> dict[str, Folder]:
 
 def _check_same_auditor(two: dict[str, Folder]) -> None:
     one, other = (folder.run for folder in two.values())
+    if one.free != other.free:
+        raise InputError(
+            'only one of {!r} and {!r} was audited with free="find", which excuses a part of each picture. '
+            "Audit every editor in the same way.".format(*two)
+        )
     if one.auditor == other.auditor:
         return
     if one.format > other.format and _is_same_but_newer(*two.values()):

@@ -1,6 +1,7 @@
-"""Faults found through an autoencoder's error: python -m experiments.editors [faults] [peers] [inversions] [finding]
+"""Faults found through an autoencoder's error: python -m experiments.editors [PART ...]
 
-docs/results/editors.md gives the method and the figures. With no argument, every part runs.
+The parts are faults, peers, inversions, finding and published. By default, all run.
+docs/results/editors.md gives their method and figures.
 """
 
 import sys
@@ -25,7 +26,7 @@ COVERAGE = calibration.checked_coverage(presets.LATENT_COVERAGE)
 SPLITS, CALIBRATING = 50, 90
 UNSEEN = slice(80, None)
 """The method's constants were chosen on the photographs before these."""
-MASKS = {"migan_object": "white", "migan_freeform": "black", "brushnet": "black"}
+MASKS = {"migan_object": "white", "migan_freeform": "black", "brushnet": "black", "cyclegan": None}
 
 Table = dict[tuple[str, bool], np.ndarray]
 """For a kind of edit, without and with drift: something about each photograph."""
@@ -106,15 +107,13 @@ def print_shares(rows: Iterator[tuple[str, Table]]) -> None:
         print_row(name, *(", ".join(f"{shares[kind, drift]:.3f}" for drift in DRIFTS) for kind in columns))
 
 
-def faults(ablate: bool = True) -> Iterator[tuple[str, Table]]:
+def faults() -> Iterator[tuple[str, Table]]:
     auditor = cw.Auditor(**presets.latent_design(), threshold=1)
     table, judge = measured(auditor), partial(by_errors, auditor)
     yield "Aligned, adaptive", over_splits(table, judge)
     yield "… one calibration for both, as the preset has", over_splits(table, judge, joint=True)
     in_order = [np.arange(len(photographs()[0]))]
     yield "… on the last 50 photographs", rejected(table, judge, in_order, count=UNSEEN.start, joint=True)
-    if not ablate:
-        return
     for index, kind in enumerate(KINDS):
         others = np.arange(len(KINDS)) != index
         yield f"Without {kind}", over_splits({case: np.where(others, each, 0) for case, each in table.items()}, judge)
@@ -150,11 +149,17 @@ def inversions() -> None:
         print_row(kind, noise, len(numbers), *counts, f"{verdicts[0].grade.median():.2f}")
 
 
+@cache
+def published_pairs(folder: str) -> list[dict[str, Tensor]]:
+    manifest = public_data() / "edits" / folder / "pairs.csv"
+    return list(cw.scoring.Pairs(manifest, mask_marks=MASKS[folder], resize=True))
+
+
 def mask_shapes(side: int) -> Tensor:
     """(N,1,H,W): the largest connected part of each published mask, if it is under 45% of the picture."""
     shapes = []
-    for folder, marks in MASKS.items():
-        for pair in cw.scoring.Pairs(public_data() / "edits" / folder / "pairs.csv", mask_marks=marks, resize=True):
+    for folder in filter(MASKS.get, MASKS):
+        for pair in published_pairs(folder):
             labels, _ = ndimage.label(interpolate(pair["free"][None, None].float(), (side, side), mode="area")[0] > 0.5)
             shapes.append(torch.from_numpy(labels == 1 + np.bincount(labels.ravel())[1:].argmax()))
     return torch.stack([shape for shape in shapes if shape.float().mean() < 0.45])
@@ -177,8 +182,8 @@ def finding() -> None:
     row, column = (dice.between(0.35, 0.65) * dice.side for _ in range(2))
     ellipses = torch.hypot((dice.rows - row) / 52, (dice.columns - column) / 72) < 1
     print_header("Area", "Drift", "Median overlap", "Good edits accepted", "Second change found")
-    published = shapes[torch.arange(len(source)) % len(shapes)]
-    for name, areas in {"an ellipse": ellipses, f"{len(shapes)} published masks": published}.items():
+    masks = shapes[torch.arange(len(source)) % len(shapes)]
+    for name, areas in {"an ellipse": ellipses, f"{len(shapes)} published masks": masks}.items():
         good = torch.where(areas, decoded.roll(1, 0), decoded)
         bad = torch.where(second_changes(areas), decoded.roll(2, 0), good)
         for drift in DRIFTS:
@@ -190,11 +195,27 @@ def finding() -> None:
             print_row(name, "yes" if drift else "no", *(f"{each:.2f}" for each in figures))
 
 
+def published() -> None:
+    """The real outputs that the preset accepts."""
+    print_header("Editor", "Pairs", "With masks", "… and a margin of 4", '"find"', "… and a `max_free` of 0.95")
+    for folder, marks in MASKS.items():
+        pairs = published_pairs(folder)
+        source, edited, masks = ([pair.get(name) for pair in pairs] for name in ("source", "edited", "free"))
+        counts = [
+            int(cw.Auditor.preset("latent", **settings)(source, edited, free=free).accepted.sum())
+            if marks or free == "find"
+            else "–"
+            for free, settings in [(masks, {}), (masks, {"free_margin": 4}), ("find", {}), ("find", {"max_free": 0.95})]
+        ]
+        print_row(folder, len(pairs), *counts)
+
+
 PARTS = {
     "faults": lambda: print_shares(faults()),
     "peers": lambda: print_shares(peers()),
     "inversions": inversions,
     "finding": finding,
+    "published": published,
 }
 
 if __name__ == "__main__":

@@ -122,7 +122,7 @@ class Auditor(torch.nn.Module):
         """An auditor that is calibrated already. Its `calibrated_on` says on what.
 
         "latent" suits editors that pass the picture through an autoencoder: `Auditor(cw.atlas.aligned(), cw.grid(8, 8),
-        loss="adaptive")` at coverage 0.95. It takes images of about 220×220 pixels and up.
+        loss="adaptive")` at coverage 0.95. It takes images of 244×244 pixels and up.
 
         >>> Auditor.preset("latent").threshold
         1.0

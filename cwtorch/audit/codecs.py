@@ -1,10 +1,10 @@
 """Coherent pairs from sources alone: a round trip through the editor's codec changes nothing but adds its error."""
 
 import io
+import os
 import re
 from collections.abc import Callable
 from importlib import import_module
-from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from cwtorch.audit.settings import Settings
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 
-CodecLike = str | PathLike[str] | Callable[[Tensor], Any]
+CodecLike = str | os.PathLike[str] | Callable[[Tensor], Any]
 """An autoencoder's name or folder, "jpeg:QUALITY", an autoencoder of diffusers, or a function of (B,C,H,W) images."""
 FORMS = "Pass an autoencoder's name or folder, such as 'stabilityai/sd-vae-ft-mse', or 'jpeg:QUALITY'."
 TILE_SIDE = 1536
@@ -82,6 +82,8 @@ def load_autoencoder(name: str) -> Any:
         diffusers = import_module("diffusers")
     except ImportError as error:
         raise InputError(f"the codec {name!r} needs {error.name}. Install cwtorch's `codecs` extra.") from error
+    if not (os.path.isdir(name) or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) or os.path.isfile(name):
+        raise InputError(f"the codec {name!r} is neither a folder nor a model's name. {FORMS}")
     causes = []
     for subfolder in (None, "vae"):
         try:
@@ -116,7 +118,7 @@ class RoundTrips:
                 "a codec makes an edit from a source, but this atlas takes witnesses. Pass coherent pairs."
             )
         self.value_range, self.function = settings.value_range, _function(codec)
-        self._is_ours = isinstance(codec, str | PathLike)
+        self._is_ours = isinstance(codec, str | os.PathLike)
 
     @torch.no_grad()
     def __call__(self, source: Tensor) -> Tensor:
@@ -146,8 +148,8 @@ def _function(codec: Any) -> Callable[[Tensor], Any]:
         if not re.fullmatch(r"[1-9]\d?|100", quality := codec.partition(":")[2].strip()):
             raise InputError(f"codec was {codec!r}. Give a quality from 1 to 100, as in 'jpeg:75'.")
         return Jpeg(int(quality))
-    if isinstance(codec, str | PathLike):
-        return Autoencoder(load_autoencoder(fspath(codec)))
+    if isinstance(codec, str | os.PathLike):
+        return Autoencoder(load_autoencoder(os.fspath(codec)))
     network = getattr(codec, "vae", codec)
     if all(hasattr(network, name) for name in ("encode", "decode", "config")):
         return Autoencoder(network)

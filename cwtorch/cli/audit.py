@@ -24,7 +24,7 @@ NO_MASKS = (
 )
 TOO_LARGE = (
     "Some edits change more than {:.0%} of the picture. If they are meant to, as when a background is replaced, give "
-    "masks, or raise --max-free and add --restart. An editor that redraws the whole picture leaves nothing for this audit."
+    "masks, or raise --max-free and add --restart. An editor that redraws everything leaves nothing to audit."
 )
 
 

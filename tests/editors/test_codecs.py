@@ -85,6 +85,8 @@ def test_autoencoders_by_folder_pipeline_or_module(network, source, tmp_path):
 def test_codecs_that_cannot_be_loaded(network, source, tmp_path, monkeypatch):
     with pytest.raises(cw.InputError, match=r"cannot be loaded.*jpeg:QUALITY"):
         plain().calibrate(source, codec=tmp_path)
+    with pytest.raises(cw.InputError, match="neither a folder nor a model's name"):
+        plain().calibrate(source, codec=tmp_path / "absent")
     (tmp_path / "config.json").write_text('{"_class_name": "UNet2DModel"}')
     with pytest.raises(cw.InputError, match="UNet2DModel, and not an autoencoder"):
         plain().calibrate(source, codec=tmp_path)

@@ -28,6 +28,8 @@ LEAST_CONTRAST = 1e-8
 """The mean score that a source must be able to reach. Below it, it is flat to a fraction of an 8-bit step."""
 LEAST_AGREEMENT = 0.1
 """The share of that score below which a fit has found nothing. Unrelated photographs reach about half of this."""
+STILL_LEAD = 1.01
+"""No warp at all replaces the fit if it scores this many times as much. Where the fit is right, they are closer."""
 LEAST_KNOT_SHARE = 0.02
 """A knot with less of the picture on it is held to the limit, but does not count as having left it."""
 
@@ -109,6 +111,10 @@ class Aligned(Atlas):
                 best = score[..., :1].argmax(1, keepdim=True)
                 warps, score = warps.take_along_dim(best, 1), score.take_along_dim(best, 1)
             scores.append(score)
+        # A thin strip between masks is lost at the coarse levels, so a picture that has not moved gets its own try.
+        still, still_score = refine_warps(contrast, torch.zeros_like(warps), centre=centre, steps=0)
+        is_still = still_score[..., :1] > STILL_LEAD * score[..., :1]
+        warps, scores[-1] = torch.where(is_still, still, warps), torch.where(is_still, still_score, score)
         # The last level is left out if there is another: among its few patches, some start agrees by chance.
         reached, perfect = torch.cat(scores[1:] or scores, 1).unbind(2)
         flat = perfect.amax(1) < LEAST_CONTRAST * cells.shape[2] * cells.shape[3]

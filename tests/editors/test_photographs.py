@@ -36,6 +36,13 @@ def test_the_preset_is_what_its_study_gives(data):
     )
 
 
+def test_thin_strips_that_did_not_move_are_not_warped(data):
+    pairs = cw.scoring.Pairs(data / "edits/migan_freeform/pairs.csv", mask_marks="black")
+    source, edited, free = (torch.stack([pair[name] for pair in pairs]) for name in ("source", "edited", "free"))
+    verdict = cw.Auditor.preset("latent", free_margin=4)(source, edited, free=free)
+    assert verdict.audited.min() < 0.05 and verdict.accepted.all()
+
+
 def test_the_calibration_serves_larger_images(codec):
     auditor, source, decoded = codec[0], codec[1][:16], codec[2][:16]
 

@@ -41,7 +41,10 @@ class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
         except OSError:
             return None
         checksum, payload = stored[:32], stored[32:]
-        return pickle.loads(payload) if checksum == self._checksum(key, payload) else None
+        try:
+            return pickle.loads(payload) if checksum == self._checksum(key, payload) else None
+        except (ImportError, AttributeError):  # the class of a named tuple among the arguments has moved
+            return None
 
     def save(self, key: Any, data: Any) -> None:
         payload = self._dump(data)

@@ -4,7 +4,6 @@ Importing this loads no general solver, table library or plotting library: each 
 """
 
 from cwtorch.bounds import payoffs
-from cwtorch.bounds._query import Constraint
 from cwtorch.bounds.calibration import Budget, calibrate_budget
 from cwtorch.bounds.confidence import ConfidenceBounds, compatibility, confidence_bounds
 from cwtorch.bounds.curve import budget_curve
@@ -12,6 +11,7 @@ from cwtorch.bounds.editor import check_editor
 from cwtorch.bounds.errors import InfeasibleError, PrecisionError
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.layer import CouplingLayer
+from cwtorch.bounds.query import Constraint
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import SharpBounds, sharp_bounds
 from cwtorch.errors import SolverError

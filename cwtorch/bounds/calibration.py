@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from cwtorch import states
-from cwtorch.bounds import _inputs
-from cwtorch.bounds._inputs import Floats
+from cwtorch.bounds import inputs
+from cwtorch.bounds.inputs import Floats
 from cwtorch.errors import InputError
 
 
@@ -88,7 +88,7 @@ def calibrate_budget(
     if weights is not None and not (isinstance(weights, Mapping) or states.is_pandas(weights)):
         raise InputError("weights has no labels. Pass a dict or a Series from each stratum to its share.")
     weights = None if weights is None else dict(weights.items())
-    beta, broken = _inputs.probability("beta", beta, closed=False), _inputs.array("violated", violated)
+    beta, broken = inputs.probability("beta", beta, closed=False), inputs.array("violated", violated)
     if broken.ndim != 1 or not len(broken) or not np.isin(broken, (0, 1)).all():
         raise InputError("violated is not a flat list of booleans. Pass one for each held-out pair.")
     if strata is None and weights is not None:
@@ -103,7 +103,7 @@ def calibrate_budget(
     if weights is not None:
         if absent := [name for name in names if name not in weights]:
             raise InputError(f"weights lacks the stratum {absent[0]!r}. Give each stratum its share.")
-        shares = _inputs.marginal("weights", [weights[name] for name in names])[0].numpy()
+        shares = inputs.marginal("weights", [weights[name] for name in names])[0].numpy()
     limits = clopper_pearson(hits, trials, beta / len(names))[1]  # 1 for a stratum with no pairs
     rate = shares @ (hits / trials.clip(min=1))
     mass = min(float(shares @ limits), 1.0)

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds import _inputs, payoffs
-from cwtorch.bounds._flow import ROUNDING
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._query import MAX_BATCH_CELLS, Assumptions, Constraint, Query, budget_masses, by_label
-from cwtorch.bounds._solve import Solver
+from cwtorch.bounds import inputs, payoffs
 from cwtorch.bounds.calibration import Budget, clopper_pearson
+from cwtorch.bounds.inputs import Flags, Floats
+from cwtorch.bounds.query import MAX_BATCH_CELLS, Assumptions, BoundsQuery, Constraint, budget_masses, by_label
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import LEAST_GIVEN
+from cwtorch.bounds.solvers.solver import Solver
+from cwtorch.bounds.solvers.transport import ROUNDING
 from cwtorch.checks import choice, whole_number
 from cwtorch.errors import InputError, SolverError
 from cwtorch_kernels.dispatch import uncompiled
@@ -90,14 +90,14 @@ def confidence_bounds(
     (0.407277, 0.755785, True)
     """
     choice("method", method, METHODS)
-    alpha, seed = _inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
+    alpha, seed = inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
     if method == "dual" and (given is not None or constraints):
         raise InputError("method is 'dual', which takes no given or constraints. Use 'clopper-pearson'.")
     counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, payoff, relation, budget, given)
-    samples = _inputs.counts("counts0", counts0), _inputs.counts("counts1", counts1)
+    samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
-    device = _inputs.device_of(counts0, counts1, payoff)
-    query = Query(regimes, payoff, relation, budget, device, given, constraints)
+    device = inputs.device_of(counts0, counts1, payoff)
+    query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
     beta = (query.relation.beta or 0.0) + (budget.beta if isinstance(budget, Budget) else 0.0)
     if alpha + beta >= 1:
         raise InputError(f"alpha is {alpha} and beta {beta}, which leaves no confidence. Lower one.")
@@ -128,18 +128,18 @@ def compatibility(
     >>> compatibility([550, 350, 100], [200, 500, 300], Relation.band(3, 0)).compatible.item()
     False
     """
-    alpha = _inputs.probability("alpha", alpha, closed=False)
+    alpha = inputs.probability("alpha", alpha, closed=False)
     counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, "no-change", relation, budget)
-    samples = _inputs.counts("counts0", counts0), _inputs.counts("counts1", counts1)
+    samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
-    query = Query(regimes, "no-change", relation, 0.0, _inputs.device_of(counts0, counts1))
+    query = BoundsQuery(regimes, "no-change", relation, 0.0, inputs.device_of(counts0, counts1))
     deficiency = query.shaped(_solver(query, samples, alpha, "clopper-pearson").hall.deficiency)
     budgets = torch.from_numpy(budget_masses(budget)).to(query.device)
-    _inputs.batch_shape(counts=query.batch, budget=budgets.shape)
+    inputs.batch_shape(counts=query.batch, budget=budgets.shape)
     return Compatibility(deficiency <= budgets + ROUNDING, deficiency)
 
 
-def _solver(query: Query, samples: Sequence[Floats], alpha: float, method: str, name: str = "auto") -> Solver:
+def _solver(query: BoundsQuery, samples: Sequence[Floats], alpha: float, method: str, name: str = "auto") -> Solver:
     """The programs over a simultaneous region: each of the 2(K₀ + K₁) limits is wrong with equal chance."""
     tail, bands = alpha / (2 * sum(query.shape)), []
     for counts in samples:
@@ -176,7 +176,7 @@ def _ratios(solve: Solver, counted: Flags) -> tuple[Floats, Flags, Flags]:
 
 
 def _dual(solve: Solver, samples: Sequence[Floats], alpha: float, seed: int) -> tuple[Floats, Flags, Flags]:
-    from cwtorch.bounds._dual import dual_ends
+    from cwtorch.bounds.dual import dual_ends
 
     query = solve.query
     ends = dual_ends(query, query.side_by_side(*samples).numpy(), solve.feasible, alpha, seed)
@@ -184,7 +184,7 @@ def _dual(solve: Solver, samples: Sequence[Floats], alpha: float, seed: int) -> 
     return ends, solve.feasible, solve.feasible & (ends[:, 0] <= ends[:, 1])
 
 
-def _payoff_range(query: Query, payoff: Any) -> Floats:
+def _payoff_range(query: BoundsQuery, payoff: Any) -> Floats:
     """(B,2) the least and greatest finite payoff in the rows of `given`, whatever the relation."""
     most = min(payoffs.SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff))
     values, kept = payoffs.finite_values(payoff, query.support, query.given, query.device, most)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from cwtorch.bounds._query import budget_masses, by_label
 from cwtorch.bounds.hall import hall_deficiency
+from cwtorch.bounds.query import budget_masses, by_label
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import sharp_bounds
 from cwtorch.errors import InputError

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from cwtorch.bounds import _inputs, payoffs
-from cwtorch.bounds._certificate import TOLERANCE
-from cwtorch.bounds._inputs import Floats
+from cwtorch.bounds import inputs, payoffs
 from cwtorch.bounds.calibration import bounded_mean, clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
+from cwtorch.bounds.inputs import Floats
 from cwtorch.bounds.sharp import SharpBounds
+from cwtorch.bounds.solvers.certificate import TOLERANCE
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
 
@@ -66,13 +66,13 @@ def check_editor(
     >>> check.value, check.inside, check.violation
     (0.25, False, 0.25)
     """
-    alpha = _inputs.probability("alpha", alpha, closed=False)
+    alpha = inputs.probability("alpha", alpha, closed=False)
     if not isinstance(bounds, SharpBounds | ConfidenceBounds) or bounds.lower.ndim:
         raise InputError("bounds is not one interval. Pass an unbatched result of sharp_bounds or confidence_bounds.")
     lower, upper, relation = bounds.lower.item(), bounds.upper.item(), bounds.relation
     if math.isnan(lower):
         raise InputError("bounds is from an infeasible program. Widen its relation, or allow a budget.")
-    rows, cols = _inputs.pairs(features0, features1, relation.shape, ("features0", "features1"))
+    rows, cols = inputs.pairs(features0, features1, relation.shape, ("features0", "features1"))
     broken = ~relation.contains(rows, cols).numpy()
     kept = slice(None) if bounds.given is None else bounds.given.cpu().numpy()[rows]
     with torch.no_grad():

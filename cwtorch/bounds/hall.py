@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from cwtorch.bounds._flow import Transport
-from cwtorch.bounds._inputs import Flags
-from cwtorch.bounds._query import with_marginals
-from cwtorch.bounds._solve import Solver
 from cwtorch.bounds.errors import InfeasibleError
+from cwtorch.bounds.inputs import Flags
+from cwtorch.bounds.query import with_marginals
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers.solver import Solver
+from cwtorch.bounds.solvers.transport import Transport
 from cwtorch_kernels.dispatch import uncompiled
 
 

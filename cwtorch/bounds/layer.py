@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cwtorch.bounds import _inputs, _precision
-from cwtorch.bounds._certificate import SIGNS, certify
-from cwtorch.bounds._program import Answer
-from cwtorch.bounds._query import Query, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
-from cwtorch.bounds._solve import Solver
+from cwtorch.bounds import inputs
 from cwtorch.bounds.hall import require_feasible
+from cwtorch.bounds.query import BoundsQuery, budget_masses, refuse_large_batch, refuse_large_program, with_marginals
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers import precision
+from cwtorch.bounds.solvers.certificate import SIGNS, prove_ends
+from cwtorch.bounds.solvers.program import Solution
+from cwtorch.bounds.solvers.solver import Solver
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
@@ -53,7 +54,7 @@ class CouplingLayer(nn.Module):
         super().__init__()
         if not isinstance(relation, Relation):
             raise InputError(f"relation is {relation!r}. Pass a Relation; Relation.full(K) is no restriction.")
-        if _inputs.array("smoothing", smoothing).ndim or not 0 < smoothing < math.inf:
+        if inputs.array("smoothing", smoothing).ndim or not 0 < smoothing < math.inf:
             raise InputError(f"smoothing is {smoothing}. Pass a number above 0, or use sharp_bounds.")
         if budget_masses(budget).ndim:
             raise InputError("budget has a batch. Pass one mass for the layer.")
@@ -68,10 +69,10 @@ class CouplingLayer(nn.Module):
         import cvxpy as cp
         from cvxpylayers.torch import CvxpyLayer
 
-        from cwtorch.bounds._convex import couplings, incidence
+        from cwtorch.bounds.solvers.highs import couplings, incidence
 
         regimes = {"mu0": self.relation.shape[:1], "mu1": self.relation.shape[1:]}
-        query = Query(regimes, "no-change", self.relation, self.budget, torch.device("cpu"))
+        query = BoundsQuery(regimes, "no-change", self.relation, self.budget, torch.device("cpu"))
         sums = incidence(query.support)
         parameters = [cp.Parameter(size) for size in sums.shape]
         plan, constraints = couplings(sums, parameters[0], parameters[0])
@@ -123,18 +124,18 @@ class CouplingLayer(nn.Module):
             potentials = solver(cost.detach().numpy()[:, None])[1].potentials[:, 0]
             reduced = cost - torch.from_numpy(potentials[:, rows] + potentials[:, cols])
             cost = reduced.clamp(max=sum(query.shape))
-        inputs = [masses + (torch.from_numpy(program.low) - masses).detach(), cost]
-        inputs += [torch.from_numpy(program.limits)] if query.budgeted else []
-        flows, duals, *prices = self._program(*(values[torch.from_numpy(kept)] for values in inputs))
+        arguments = [masses + (torch.from_numpy(program.low) - masses).detach(), cost]
+        arguments += [torch.from_numpy(program.limits)] if query.budgeted else []
+        flows, duals, *prices = self._program(*(values[torch.from_numpy(kept)] for values in arguments))
 
         # A plan is optimal exactly if it solves the linear program whose cost is the objective's gradient.
-        answer = Answer.blank(program, kept)
-        answer.flows[kept] = flows.detach().numpy()[:, None]
-        answer.potentials[kept] = -duals.detach().numpy()[:, None]
-        answer.prices[kept] = prices[0].detach().numpy()[:, None] if prices else 0
-        slopes = (cost.detach().numpy()[:, None] + answer.flows) * SIGNS[:, None]
-        proof = certify(solver.program, slopes, answer, solver.shortfall, _TOLERANCE)
+        solution = Solution.blank(program, kept)
+        solution.flows[kept] = flows.detach().numpy()[:, None]
+        solution.potentials[kept] = -duals.detach().numpy()[:, None]
+        solution.prices[kept] = prices[0].detach().numpy()[:, None] if prices else 0
+        slopes = (cost.detach().numpy()[:, None] + solution.flows) * SIGNS[:, None]
+        proof = prove_ends(solver.program, slopes, solution, solver.shortfall, _TOLERANCE)
         if query.budgeted:  # its costs were not brought to one size
-            errors = solver.errors(slopes, answer, _precision.is_wide(proof, 1 / self.smoothing))
-            _precision.require(errors, proof, _TOLERANCE, 1 / self.smoothing)
+            errors = solver.errors(slopes, solution, precision.is_wide(proof, 1 / self.smoothing))
+            precision.require(errors, proof, _TOLERANCE, 1 / self.smoothing)
         return torch.as_tensor(flows + (flows.clamp(min=0) - flows).detach())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cwtorch import states
-from cwtorch.bounds._inputs import Flags, Floats, Ints, tensor
+from cwtorch.bounds.inputs import Flags, Floats, Ints, tensor
 from cwtorch.bounds.relation import Relation
 from cwtorch.checks import choice, whole_number
 from cwtorch.errors import InputError

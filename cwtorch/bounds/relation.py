@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cwtorch import states as labelled
-from cwtorch.bounds._inputs import Ints, array, pairs, probability
+from cwtorch.bounds.inputs import Ints, array, pairs, probability
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 

@@ -160,7 +160,7 @@ class Report:
         interval = f"[{sharp.lower:.4f}, {sharp.upper:.4f}]" if sharp.feasible else "none"
         lines = [
             rows,
-            f"Query: {self.question()}.",
+            f"BoundsQuery: {self.question()}.",
             "",
             f"Sharp interval, taking the sample as exact: {interval}",
             f"{100 * confidence.level:.10g}% confidence interval ({confidence.method}): "

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds import _inputs
-from cwtorch.bounds._certificate import TOLERANCE
-from cwtorch.bounds._query import Assumptions, Constraint, Query, refuse_large_batch, with_marginals
-from cwtorch.bounds._solve import Solver
+from cwtorch.bounds import inputs
 from cwtorch.bounds.hall import require_feasible
+from cwtorch.bounds.query import Assumptions, BoundsQuery, Constraint, refuse_large_batch, with_marginals
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers.certificate import TOLERANCE
+from cwtorch.bounds.solvers.solver import Solver
 from cwtorch.checks import choice
 from cwtorch_kernels.dispatch import uncompiled
 
@@ -114,7 +114,7 @@ def sharp_bounds(
 
     Raises:
         InfeasibleError: no coupling meets the restrictions.
-        SolverError: an answer could not be proved.
+        SolverError: a solution could not be proved.
 
     >>> b = sharp_bounds([0.55, 0.35, 0.10], [0.2, 0.5, 0.3], "improvement", Relation.band(3, 1))
     >>> round(b.lower.item(), 6), round(b.upper.item(), 6)
@@ -129,20 +129,20 @@ def sharp_bounds(
 
     share = masses.new_ones(len(known), 1)
     if query.given is not None:
-        share = (masses[:, :k0] * _inputs.flat(query.given, query.batch)).sum(1, keepdim=True)
+        share = (masses[:, :k0] * inputs.flat(query.given, query.batch)).sum(1, keepdim=True)
         mass = share.detach().numpy()[:, 0]
         slight = mass < np.maximum(LEAST_GIVEN, 1e4 * solve.shortfall)
         if on_infeasible == "raise":
             remedy = "That is zero, or lost in rounding. Condition on states that occur."
-            _inputs.refuse_entries("the mass of given", mass, slight, remedy)
+            inputs.refuse_entries("the mass of given", mass, slight, remedy)
         solve.feasible &= ~slight
         share = share.where(torch.from_numpy(~slight)[:, None], 1.0)
     divisor = share.detach().numpy()
-    ends, answer = solve(query.payoff.detach().numpy()[:, None], (1e-5 * divisor).clip(max=TOLERANCE))
+    ends, solution = solve(query.payoff.detach().numpy()[:, None], (1e-5 * divisor).clip(max=TOLERANCE))
     if on_infeasible == "raise":
-        require_feasible(solve, answer.feasible)
+        require_feasible(solve, solution.feasible)
 
-    flows, potentials, lost = answer.flows, answer.potentials, ~answer.feasible
+    flows, potentials, lost = solution.flows, solution.potentials, ~solution.feasible
     potentials[:, 1] *= -1
     flows[lost] = potentials[lost] = 0
     values = torch.from_numpy(ends)
@@ -156,13 +156,13 @@ def sharp_bounds(
         flows = np.where(lost[:, None, None], math.nan, flows)
     potentials = potentials / divisor[..., None]
     f, g = _ends(query, potentials[..., :k0]), _ends(query, potentials[..., k0:])
-    prices = (answer.prices[..., 0] if query.budgeted else np.zeros_like(ends)) / divisor
+    prices = (solution.prices[..., 0] if query.budgeted else np.zeros_like(ends)) / divisor
     lower, upper = _ends(query, values)
     return SharpBounds(
         *query.assumptions(),
         lower,
         upper,
-        query.shaped(answer.feasible),
+        query.shaped(solution.feasible),
         query.shaped(solve.hall.deficiency),
         query.support,
         _ends(query, flows),
@@ -171,5 +171,5 @@ def sharp_bounds(
     )
 
 
-def _ends(query: Query, values: Any) -> Ends[Tensor]:
+def _ends(query: BoundsQuery, values: Any) -> Ends[Tensor]:
     return Ends(query.shaped(values[:, 0]), query.shaped(values[:, 1]))

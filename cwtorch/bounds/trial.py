@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cwtorch import tables
-from cwtorch.bounds._inputs import Floats, Ints
+from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.errors import InputError
 
 MAX_LEVELS = 1000

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cwtorch import checks, tables
 from cwtorch.bounds import Relation
-from cwtorch.bounds._inputs import probability
+from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.io.outputs import PathLike

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cwtorch import checks, tables
-from cwtorch.bounds._inputs import probability
+from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.scm import _checks, columns, mechanisms

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import cwtorch as cw
-from cwtorch.bounds import Constraint, Relation, SolverError, _convex, _flow, _priced, layer
+from cwtorch.bounds import Constraint, Relation, SolverError, layer
+from cwtorch.bounds.solvers import budget, highs, transport
 from cwtorch_kernels.jit import kernel
 from tests.bounds.oracle import MU0, MU1
 
@@ -45,7 +46,7 @@ def spoil_a_flow(answer):
 )
 @pytest.mark.parametrize(
     ("owner", "options"),
-    [(_flow.Transport, {}), (_priced, {"budget": 0.05}), (_convex, {"budget": 0.05, "solver": "highs"})],
+    [(transport.Transport, {}), (budget, {"budget": 0.05}), (highs, {"budget": 0.05, "solver": "highs"})],
 )
 @pytest.mark.parametrize("sampled", [False, True])
 def test_a_lying_solver_is_caught(monkeypatch, fault, owner, options, sampled):
@@ -65,8 +66,8 @@ def test_a_lying_solver_is_caught(monkeypatch, fault, owner, options, sampled):
 
 
 def test_an_ignored_constraint_is_caught(monkeypatch):
-    honest = _convex.solve
-    monkeypatch.setattr(_convex, "solve", lambda p, *rest: honest(p._replace(limits=p.limits + 0.01), *rest))
+    honest = highs.solve
+    monkeypatch.setattr(highs, "solve", lambda p, *rest: honest(p._replace(limits=p.limits + 0.01), *rest))
     with pytest.raises(SolverError, match=r"misplaces 0\.01"):
         cw.sharp_bounds(MU0, MU1, "improvement", constraints=[Constraint("harm", upper=0.1)])
 
@@ -75,7 +76,7 @@ def test_a_flow_that_is_not_maximal_is_caught(monkeypatch):
     def idle(start, stop, net, masses, unit, flows, stuck):
         stuck[:] = False
 
-    monkeypatch.setattr(_flow, "max_flows", kernel(idle))
+    monkeypatch.setattr(transport, "max_flows", kernel(idle))
     with pytest.raises(SolverError, match="minimum cut"):
         cw.hall_deficiency(MU0, MU1, Relation.band(3, 1))
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy.stats import binom, multinomial
 
 import cwtorch as cw
-from cwtorch.bounds import Constraint, Relation, _dual, calibrate_budget, compatibility
-from cwtorch.bounds._query import Query
+from cwtorch.bounds import Constraint, Relation, calibrate_budget, compatibility, dual
+from cwtorch.bounds.query import BoundsQuery
 from tests.bounds import oracle
 from tests.bounds.oracle import MU0, MU1
 
@@ -107,8 +107,8 @@ def test_dual_covers(mu0, mu1, relation, budget, units):
 @pytest.mark.parametrize("law", [(0.5, 0.3, 0.2), (0.1, 0.8, 0.1)])
 def test_the_bet_behind_dual_is_fair(law):
     """Summed over every possible sample, the bound is wrong with probability at most δ, yet not never."""
-    query = Query({"counts0": (3,), "counts1": (1,)}, "harm", None, 0, torch.device("cpu"))
-    split, potentials = _dual._Split(query, np.array([20.0, 12, 8, 40]), 0, 0.2), np.array([-1, 0.5, 2, 0])
+    query = BoundsQuery({"counts0": (3,), "counts1": (1,)}, "harm", None, 0, torch.device("cpu"))
+    split, potentials = dual._Split(query, np.array([20.0, 12, 8, 40]), 0, 0.2), np.array([-1, 0.5, 2, 0])
     samples = [(a, b, 30 - a - b) for a in range(31) for b in range(31 - a)]
 
     def bound(sample, delta):

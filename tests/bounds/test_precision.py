@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cwtorch as cw
-from cwtorch.bounds import Constraint, PrecisionError, Relation, _precision
+from cwtorch.bounds import Constraint, PrecisionError, Relation
+from cwtorch.bounds.solvers import precision
 from tests.bounds.exact import least_cost
 from tests.bounds.oracle import MU0, MU1
 
@@ -58,7 +59,7 @@ def test_potentials_still_prove_the_end_beside_an_empty_state():
 
 
 def test_a_solver_that_cannot_see_the_small_payoffs_is_caught(monkeypatch):
-    monkeypatch.setattr(_precision, "AIM", np.inf)
+    monkeypatch.setattr(precision, "AIM", np.inf)
     with pytest.raises(PrecisionError, match="lower end"):
         cw.sharp_bounds(MU0, MU1, penalised(1e18))
 

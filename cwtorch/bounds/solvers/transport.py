@@ -5,12 +5,12 @@ import warnings
 
 import numpy as np
 
-from cwtorch.bounds._certificate import certify_cut, tighten
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._network import edge_positions, max_flows, network
-from cwtorch.bounds._program import Answer, Program
-from cwtorch.bounds._simplex import both_ends
+from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers.certificate import prove_cut, tighten
+from cwtorch.bounds.solvers.network import edge_positions, max_flows, network
+from cwtorch.bounds.solvers.program import Program, Solution
+from cwtorch.bounds.solvers.simplex import both_ends
 from cwtorch.errors import SolverError
 from cwtorch_kernels.jit import run_ranges
 
@@ -56,11 +56,11 @@ class Transport:
         self.unit = math.ldexp(1.0, math.frexp(masses.sum(1).max(initial=1))[1] - 62)
         self.flows, cut = np.zeros((len(low), len(self.rows)), np.int64), np.empty(masses.shape, bool)
         run_ranges(max_flows, len(low), 8 * self.flows.size, self.net, masses, self.unit, self.flows, cut)
-        value, self.carried = certify_cut(self.net, masses, self.unit, self.flows, cut)
+        value, self.carried = prove_cut(self.net, masses, self.unit, self.flows, cut)
         self.deficiency: Floats = np.where(value > ROUNDING, value, 0)
         self.blocked: Flags = cut[:, : relation.shape[0]] & (value > ROUNDING)[:, None]
 
-    def solve(self, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int) -> Answer:
+    def solve(self, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int) -> Solution:
         """Both ends of the `feasible` items for `payoffs` (1 or B, 1 or 2, E), by the "simplex" or the "pot" solver."""
         count, edges = len(feasible), payoffs.shape[-1]
         if not self.program.exact:
@@ -78,7 +78,7 @@ class Transport:
             f, g = potentials[..., :half], potentials[..., half:]
             potentials = np.concatenate([f[..., :k0] - f[..., -1:], g[..., :k1] - g[..., -1:]], axis=-1)
         flows = np.ascontiguousarray(flows[..., :edges])
-        return Answer(flows, potentials, np.empty((count, 2, 0)), feasible)
+        return Solution(flows, potentials, np.empty((count, 2, 0)), feasible)
 
     def _pot(self, masses: Floats, cost: Floats, max_iterations: int) -> tuple[Floats, Floats]:
         import ot

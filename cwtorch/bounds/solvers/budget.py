@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cwtorch.bounds._flow import Transport
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers.program import Program, Solution
+from cwtorch.bounds.solvers.transport import Transport
 
 _STEPS = 200
 _NOISE = 1e-14
@@ -13,7 +13,7 @@ _NOISE = 1e-14
 
 def solve(
     program: Program, relation: Relation, payoffs: Floats, feasible: Flags, solver: str, max_iterations: int
-) -> Answer:
+) -> Solution:
     """Both ends of a program whose one constraint is a budget outside `relation`.
 
     The search keeps a cheap plan that overspends and a dear one that does not, and tries the price at which
@@ -24,7 +24,7 @@ def solve(
     outside, budgets, signs = program.weights[0], program.limits, np.array([[1.0], [-1.0]])
     costs, size = signs * payoffs, abs(payoffs).max(-1)
 
-    def plans(prices: Floats, wanted: Flags) -> Answer:
+    def plans(prices: Floats, wanted: Flags) -> Solution:
         return transport.solve(payoffs + signs * prices[..., None] * outside, wanted, solver, max_iterations)
 
     def worth(flows: Floats) -> tuple[Floats, Floats]:
@@ -51,4 +51,4 @@ def solve(
         for kept, replaced in ((cheap, searching & overspends), (dear, searching & ~overspends)):
             kept[replaced] = tried.flows[replaced]
     share = np.where(binding, ((budgets - under) / spread).clip(0, 1), 1)[..., None]
-    return Answer(share * cheap + (1 - share) * dear, potentials, prices[..., None], feasible)
+    return Solution(share * cheap + (1 - share) * dear, potentials, prices[..., None], feasible)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from cwtorch import states as labelled
-from cwtorch.bounds import _inputs, payoffs
-from cwtorch.bounds._inputs import Floats
+from cwtorch.bounds import inputs, payoffs
 from cwtorch.bounds.calibration import Budget
 from cwtorch.bounds.errors import PrecisionError
+from cwtorch.bounds.inputs import Floats
 from cwtorch.bounds.relation import Relation, resolve
 from cwtorch.errors import InputError
 
@@ -43,7 +43,7 @@ class Constraint:
     upper: float = math.inf
 
     def __post_init__(self) -> None:
-        ends = _inputs.array("lower and upper", [self.lower, self.upper])
+        ends = inputs.array("lower and upper", [self.lower, self.upper])
         if ends.shape != (2,) or not ends[0] <= ends[1] or not np.isfinite(ends).any():
             raise InputError(
                 f"the constraint runs from {self.lower} to {self.upper}. "
@@ -84,12 +84,12 @@ def refuse_large_batch(cells: int, remedy: str) -> None:
 
 
 def budget_masses(budget: Any) -> Floats:
-    masses = _inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget).astype(float)
-    _inputs.refuse_entries("budget", masses, ~((masses >= 0) & (masses <= 1)), "Pass a mass from 0 to 1.")
+    masses = inputs.array("budget", float(budget) if isinstance(budget, Budget) else budget).astype(float)
+    inputs.refuse_entries("budget", masses, ~((masses >= 0) & (masses <= 1)), "Pass a mass from 0 to 1.")
     return masses
 
 
-class Query:
+class BoundsQuery:
     """A payoff and its restrictions, for regimes whose laws have the shapes in `regimes`.
 
     Attributes:
@@ -123,7 +123,7 @@ class Query:
             self.support = Relation.full(self.shape)
 
         values, self.given = self.on_support(payoff, "payoff"), _states(given, k0)
-        self.batch = _inputs.batch_shape(
+        self.batch = inputs.batch_shape(
             **{name: shape[:-1] for name, shape in regimes.items()},
             payoff=values.shape[:-1],
             budget=budgets.shape,
@@ -131,10 +131,10 @@ class Query:
         )
         refuse_large_batch(math.prod(self.batch) * max(len(self.support), k0 + k1), "Split the batch.")
         self.budgets: Floats = np.full(self.batch, budgets).ravel()
-        self.payoff = _inputs.flat(values, self.batch if values.ndim > 1 else ())
+        self.payoff = inputs.flat(values, self.batch if values.ndim > 1 else ())
         self.counted = None
         if self.given is not None:
-            self.counted = _inputs.flat(self.given, self.batch).numpy()[:, self.support.rows]
+            self.counted = inputs.flat(self.given, self.batch).numpy()[:, self.support.rows]
             self.payoff = self.payoff * torch.from_numpy(self.counted)
         self.weights, self.limits = self._inequalities(constraints)
 
@@ -166,7 +166,7 @@ class Query:
     def side_by_side(self, first: Tensor | Floats, second: Tensor | Floats) -> Tensor:
         """(B,N) one value for each row and then each column."""
         return torch.cat(
-            [_inputs.flat(torch.as_tensor(part, device="cpu"), self.batch) for part in (first, second)], dim=1
+            [inputs.flat(torch.as_tensor(part, device="cpu"), self.batch) for part in (first, second)], dim=1
         )
 
     def shaped(self, values: Any) -> Tensor:
@@ -188,7 +188,7 @@ def by_label(regimes: dict[str, Any], payoff: Any, relation: Any, budget: Any = 
     labelled.same_rows(items | {"budget": budget}, align=False)
     shape = relation.shape if isinstance(relation, Relation) else None
     if shape is None and not (isinstance(payoff, str) or callable(payoff)):
-        table = _inputs.tensor("payoff", labelled.matrix("payoff", payoff))
+        table = inputs.tensor("payoff", labelled.matrix("payoff", payoff))
         shape = (table.shape[-2], table.shape[-1]) if table.ndim > 1 else None
     return labelled.laws(regimes, shape)
 
@@ -201,12 +201,12 @@ def with_marginals(
     budget: Any = 0.0,
     given: Any = None,
     constraints: Sequence[Constraint] = (),
-) -> tuple[Query, Tensor, float]:
+) -> tuple[BoundsQuery, Tensor, float]:
     """A query, its marginals (B,N) with their graph, and the mass that their rounding can misplace."""
     mu0, mu1 = by_label({"mu0": mu0, "mu1": mu1}, payoff, relation, budget, given)
-    (law0, rounding0), (law1, rounding1) = _inputs.marginal("mu0", mu0), _inputs.marginal("mu1", mu1)
-    regimes, device = {"mu0": law0.shape, "mu1": law1.shape}, _inputs.device_of(mu0, mu1, payoff)
-    query = Query(regimes, payoff, relation, budget, device, given, constraints)
+    (law0, rounding0), (law1, rounding1) = inputs.marginal("mu0", mu0), inputs.marginal("mu1", mu1)
+    regimes, device = {"mu0": law0.shape, "mu1": law1.shape}, inputs.device_of(mu0, mu1, payoff)
+    query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
     return query, query.side_by_side(law0, law1), rounding0 + rounding1
 
 
@@ -215,7 +215,7 @@ def _states(given: Any, states: int) -> Tensor | None:
     if given is None:
         return None
     entries = list(given.values()) if isinstance(given, Mapping) else labelled.of_units("given", given, states)
-    found = _inputs.array("given", sorted(given) if isinstance(given, set | frozenset) else entries)
+    found = inputs.array("given", sorted(given) if isinstance(given, set | frozenset) else entries)
     if isinstance(given, Mapping) and found.dtype != bool:
         raise InputError("given is a dict of numbers. Pass a list of states, or a dict from states to booleans.")
     if found.dtype == bool:
@@ -226,7 +226,7 @@ def _states(given: Any, states: int) -> Tensor | None:
         mask = found.copy()
     else:
         mask = np.zeros(states, bool)
-        mask[_inputs.indices("given", np.atleast_1d(found), states)] = True
+        mask[inputs.indices("given", np.atleast_1d(found), states)] = True
     if not mask.any(-1).all():
         raise InputError("given holds no state. Pass at least one factual state, or None.")
     return torch.from_numpy(mask)

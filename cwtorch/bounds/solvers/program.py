@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cwtorch.bounds._inputs import Flags, Floats
+from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.relation import Relation
 
 
@@ -30,7 +30,7 @@ class Program(NamedTuple):
         return self.low is self.high
 
 
-class Answer(NamedTuple):
+class Solution(NamedTuple):
     """A solver's claim. End 0 minimises the payoff, and end 1 minimises its negative."""
 
     flows: Floats  # (B,2,E)
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
     feasible: Flags  # (B,)
 
     @classmethod
-    def blank(cls, program: Program, feasible: Flags) -> "Answer":
+    def blank(cls, program: Program, feasible: Flags) -> "Solution":
         sizes = len(program.support), program.low.shape[1], len(program.weights)
         flows, potentials, prices = (np.zeros((len(feasible), 2, size)) for size in sizes)
         return cls(flows, potentials, prices, feasible.copy())

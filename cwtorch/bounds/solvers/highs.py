@@ -7,9 +7,9 @@ import cvxpy as cp
 import numpy as np
 from scipy.sparse import csr_array
 
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.relation import Relation
+from cwtorch.bounds.solvers.program import Program, Solution
 from cwtorch.errors import SolverError
 
 # HiGHS's tolerances are absolute and stop at 1e-10, so masses and costs are scaled up to meet them.
@@ -42,9 +42,9 @@ def run(problem: Any, solver: str, **options: Any) -> str:
     return str(problem.status)
 
 
-def solve(program: Program, payoffs: Floats, feasible: Flags, max_iterations: int) -> Answer:
+def solve(program: Program, payoffs: Floats, feasible: Flags, max_iterations: int) -> Solution:
     """Both ends for `payoffs` (1 or B, 1 or 2, E). Items that HiGHS finds infeasible are marked so."""
-    answer, sums = Answer.blank(program, feasible), incidence(program.support)
+    solution, sums = Solution.blank(program, feasible), incidence(program.support)
     weights = csr_array(program.weights)
     options = {"simplex_iteration_limit": min(max_iterations, 2**31 - 1), "presolve": "off", **_TOLERANCES}
     for item in np.flatnonzero(feasible):
@@ -57,12 +57,12 @@ def solve(program: Program, payoffs: Floats, feasible: Flags, max_iterations: in
             problem = cp.Problem(cp.Minimize(cost / scale @ plan), marginals + extra)
             status = run(problem, cp.HIGHS, **options)
             if status == cp.INFEASIBLE and end == 0:
-                answer.feasible[item] = False
+                solution.feasible[item] = False
                 break
             if status != cp.OPTIMAL:
                 raise SolverError(f"HiGHS stopped with status {status!r}. Raise max_iterations if you set it.")
-            answer.flows[item, end] = plan.value.clip(min=0) / _MASS
+            solution.flows[item, end] = plan.value.clip(min=0) / _MASS
             floor = 0 if program.exact else marginals[1].dual_value
-            answer.potentials[item, end] = scale * (floor - marginals[0].dual_value)
-            answer.prices[item, end] = scale * extra[0].dual_value if extra else 0
-    return answer
+            solution.potentials[item, end] = scale * (floor - marginals[0].dual_value)
+            solution.prices[item, end] = scale * extra[0].dual_value if extra else 0
+    return solution

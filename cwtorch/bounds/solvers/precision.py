@@ -1,15 +1,15 @@
 """Holds an end to its own size, where some payoffs are far larger.
 
-Solvers resolve costs to a share of the largest, and `certify` measures the gap against it. One penalty of 1e18 then
+Solvers resolve costs to a share of the largest, and `prove_ends` measures the gap against it. One penalty of 1e18 then
 hides every payoff of 1 from both.
 """
 
 import numpy as np
 
-from cwtorch.bounds._certificate import TOLERANCE, WIDE, Proof, priced
-from cwtorch.bounds._inputs import Flags, Floats, Ints
-from cwtorch.bounds._program import Answer, Program
 from cwtorch.bounds.errors import PrecisionError
+from cwtorch.bounds.inputs import Flags, Floats, Ints
+from cwtorch.bounds.solvers.certificate import TOLERANCE, WIDE, Proof, priced
+from cwtorch.bounds.solvers.program import Program, Solution
 from cwtorch_kernels.jit import kernel, run_ranges
 
 AIM = 1e-7
@@ -30,9 +30,9 @@ def is_wide(proof: Proof, scale: Floats | float) -> Flags:
     return proof.largest > WIDE * sizes(proof, scale)
 
 
-def caps(program: Program, payoffs: Floats, answer: Answer, proof: Proof) -> Floats:
+def caps(program: Program, payoffs: Floats, solution: Solution, proof: Proof) -> Floats:
     """(B,2) a payoff so large that no cycle through the cells in use can repay it, so larger ones act alike."""
-    used = np.where(answer.flows >= STRAY_MASS, abs(payoffs), 0).max(-1, initial=0)
+    used = np.where(solution.flows >= STRAY_MASS, abs(payoffs), 0).max(-1, initial=0)
     return 4 * program.low.shape[1] * np.maximum(used, np.minimum(proof.smallest, 1))  # type: ignore[no-any-return]
 
 
@@ -79,19 +79,29 @@ def _measure(
         found[item, end] = error
 
 
-def errors(program: Program, payoffs: Floats, answer: Answer, wanted: Flags) -> Floats:
+def errors(program: Program, payoffs: Floats, solution: Solution, wanted: Flags) -> Floats:
     """(B,2) how far each `wanted` end may be from the truth, rounding included; 0 for the others.
 
     Every term of the duality gap counts with its absolute value, so that none can cancel another. To them are added
     what the rounding of each state's mass is worth at its potential, and its mass times its least reduced cost, which
     shows a state that is too light for the solver's integers but has a payoff to make up for it.
     """
-    support, (costs, excess) = program.support, priced(program, payoffs, answer)
+    support, (costs, excess) = program.support, priced(program, payoffs, solution)
     found = np.zeros(wanted.shape)
     cells = support.rows, support.cols + support.shape[0]
-    arguments = *cells, program.low, program.high, program.exact, costs, answer.flows, answer.potentials, wanted, found
+    arguments = (
+        *cells,
+        program.low,
+        program.high,
+        program.exact,
+        costs,
+        solution.flows,
+        solution.potentials,
+        wanted,
+        found,
+    )
     run_ranges(_measure, wanted.size, 4 * int(wanted.sum()) * len(support), *arguments)
-    return np.where(wanted, found + abs(answer.prices * excess).sum(-1), 0)
+    return np.where(wanted, found + abs(solution.prices * excess).sum(-1), 0)
 
 
 def require(errors: Floats, proof: Proof, tolerance: Floats | float, scale: Floats | float) -> None:
@@ -108,11 +118,11 @@ def require(errors: Floats, proof: Proof, tolerance: Floats | float, scale: Floa
         )
 
 
-def check_constraints(program: Program, answer: Answer) -> None:
+def check_constraints(program: Program, solution: Solution) -> None:
     """Refuse a plan that breaks a limit by little beside the constraint's largest weight, but by much beside itself."""
     weights, limits = abs(program.weights), program.limits[:, None]
     smallest = weights.min(-1, initial=1, where=weights > 0)
-    allowed = WIDE * TOLERANCE * np.maximum(np.maximum(answer.flows @ weights.T, abs(limits)), smallest)
-    broken = (answer.flows @ program.weights.T - limits > allowed) & (smallest < 1 / WIDE)
-    if broken[answer.feasible].any():
+    allowed = WIDE * TOLERANCE * np.maximum(np.maximum(solution.flows @ weights.T, abs(limits)), smallest)
+    broken = (solution.flows @ program.weights.T - limits > allowed) & (smallest < 1 / WIDE)
+    if broken[solution.feasible].any():
         raise PrecisionError("a constraint's weights differ too much in size for its limit to be held. Even them out.")

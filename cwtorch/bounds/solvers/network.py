@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cwtorch.bounds._inputs import Flags, Floats, Ints
+from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch_kernels.jit import inlined, kernel
 from cwtorch_kernels.threads import interrupted
 

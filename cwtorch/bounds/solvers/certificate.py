@@ -1,20 +1,20 @@
-"""Checks every answer against weak duality, whichever solver gave it."""
+"""Checks every solution against weak duality, whichever solver gave it."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from cwtorch.bounds._inputs import Flags, Floats, Ints
-from cwtorch.bounds._network import Network
-from cwtorch.bounds._program import Answer, Program
+from cwtorch.bounds.inputs import Flags, Floats, Ints
+from cwtorch.bounds.solvers.network import Network
+from cwtorch.bounds.solvers.program import Program, Solution
 from cwtorch.errors import SolverError
 from cwtorch_kernels.jit import kernel, run_ranges
 
 TOLERANCE = 1e-9
-"""The misplaced mass, and the duality gap as a share of the largest payoff, that an answer may have."""
+"""The misplaced mass, and the duality gap as a share of the largest payoff, that a solution may have."""
 
 WIDE = 1e3
-"""Where the largest payoff is this many times an end, that tolerance says too little, and `_precision` checks more."""
+"""Where the largest payoff is this many times an end, that tolerance says too little, and `precision` checks more."""
 
 SIGNS = np.array([1.0, -1.0])
 _NOISE = 2e-15  # the mass by which two marginals, each made to sum to 1, can differ
@@ -93,18 +93,18 @@ class Proof(NamedTuple):
     uneven: bool  # whether any payoff is `WIDE` times 1, or times another
 
 
-def priced(program: Program, payoffs: Floats, answer: Answer) -> tuple[Floats, Floats]:
+def priced(program: Program, payoffs: Floats, solution: Solution) -> tuple[Floats, Floats]:
     """The payoffs with the constraints' prices in them, and (B,2,C) how far the plans exceed each limit."""
     if not len(program.weights):
         return payoffs, np.zeros((len(program.low), 2, 0))
-    charges = SIGNS[:, None] * (answer.prices.clip(min=0) @ program.weights)
-    return payoffs + charges, answer.flows @ program.weights.T - program.limits[:, None]
+    charges = SIGNS[:, None] * (solution.prices.clip(min=0) @ program.weights)
+    return payoffs + charges, solution.flows @ program.weights.T - program.limits[:, None]
 
 
-def certify(
+def prove_ends(
     program: Program,
     payoffs: Floats,
-    answer: Answer,
+    solution: Solution,
     shortfall: Floats,
     tolerance: Floats | float = TOLERANCE,
 ) -> Proof:
@@ -115,7 +115,7 @@ def certify(
         Σ min(f·low, f·high) + Σ min(g·low, g·high) − λ·limits + min over cells of (c + λ·weights − f − g).
 
     The last term charges any dual infeasibility to the gap between this bound and the plan's own cost.
-    Where marginals are exact it is moved into f, so that the potentials left in `answer` are feasible.
+    Where marginals are exact it is moved into f, so that the potentials left in `solution` are feasible.
 
     Args:
         shortfall: (B,) mass that the marginals' own rounding keeps any plan from placing.
@@ -124,15 +124,15 @@ def certify(
         SolverError: a plan misplaces mass, or is not shown to be optimal.
     """
     support, (count, nodes) = program.support, program.low.shape
-    prices, (costs, excess) = answer.prices.clip(min=0), priced(program, payoffs, answer)
+    prices, (costs, excess) = solution.prices.clip(min=0), priced(program, payoffs, solution)
     found = np.empty((7, count, 2))
     rows, cols = support.rows, support.cols + support.shape[0]
-    arguments = rows, cols, program.low, program.high, costs, answer.flows, answer.potentials, found
+    arguments = rows, cols, program.low, program.high, costs, solution.flows, solution.potentials, found
     run_ranges(_measure, 2 * count, 4 * count * len(rows), *arguments)
     cost, misplaced, least, gap, largest, smallest, highest = found
     with np.errstate(invalid="ignore"):
         if len(program.weights):
-            cost, sizes = SIGNS * (answer.flows * payoffs).sum(-1), abs(payoffs)
+            cost, sizes = SIGNS * (solution.flows * payoffs).sum(-1), abs(payoffs)
             largest[:], smallest[:] = sizes.max(-1, initial=0), sizes.min(-1, initial=np.inf, where=sizes > 0)
             misplaced += excess.clip(min=0).sum(-1)
             gap -= (prices * excess).sum(-1)
@@ -142,7 +142,7 @@ def certify(
     allowed, spare = np.reshape(tolerance, (-1, 1)), 4 * shortfall[:, None]
     leverage = np.minimum(highest, nodes * largest)  # the most that a unit of misplaced mass can be worth
     proved = (misplaced <= allowed + spare) & (gap <= allowed * largest + (spare + _NOISE) * leverage + 1e-280)
-    if (failed := answer.feasible[:, None] & ~proved).any():
+    if (failed := solution.feasible[:, None] & ~proved).any():
         item, end = np.argwhere(failed)[0]
         raise SolverError(
             f"the {('lower', 'upper')[end]} end of program {item} is not proved: its plan misplaces "
@@ -153,8 +153,8 @@ def certify(
     if uneven:  # `least` can then be a huge cell's rounding, which would swamp the potentials of the others
         proved &= abs(least) <= WIDE * allowed * np.maximum(abs(cost), np.minimum(smallest, largest))
     if program.exact:
-        answer.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]
-    ends = np.where(answer.feasible[:, None], SIGNS * cost, 0) + 0.0  # the sum turns −0 into 0
+        solution.potentials[..., : support.shape[0]] += np.where(proved, least, 0)[..., None]
+    ends = np.where(solution.feasible[:, None], SIGNS * cost, 0) + 0.0  # the sum turns −0 into 0
     return Proof(ends, largest, smallest, uneven)
 
 
@@ -183,7 +183,7 @@ def _measure_cut(
         carried[-2], carried[-1] = value, error + abs(unsent - value)
 
 
-def certify_cut(net: Network, masses: Floats, unit: float, flows: Ints, cut: Flags) -> tuple[Floats, Floats]:
+def prove_cut(net: Network, masses: Floats, unit: float, flows: Ints, cut: Flags) -> tuple[Floats, Floats]:
     """μ₀(A) − μ₁(R(A)) of each cut, once its flow proves that no set has more; and the flow's marginals."""
     found = np.zeros((len(masses), masses.shape[1] + 2))
     run_ranges(_measure_cut, len(masses), flows.size, net, masses, unit, flows, cut, found)

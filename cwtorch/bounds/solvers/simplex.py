@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cwtorch.bounds._inputs import Flags, Floats, Ints
-from cwtorch.bounds._network import Index, Network
+from cwtorch.bounds.inputs import Flags, Floats, Ints
+from cwtorch.bounds.solvers.network import Index, Network
 from cwtorch_kernels.jit import inlined, kernel
 from cwtorch_kernels.threads import interrupted
 

@@ -1,13 +1,13 @@
-"""Sends a query's programs to a solver, and its answers to the certificate check."""
+"""Sends a query's programs to a solver, and its solutions to the certificate check."""
 
 import numpy as np
 
-from cwtorch.bounds import _precision, _priced
-from cwtorch.bounds._certificate import SIGNS, TOLERANCE, Proof, certify
-from cwtorch.bounds._flow import ROUNDING, Transport
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._program import Answer, Program
-from cwtorch.bounds._query import Query, refuse_large_program
+from cwtorch.bounds.inputs import Flags, Floats
+from cwtorch.bounds.query import BoundsQuery, refuse_large_program
+from cwtorch.bounds.solvers import budget, precision
+from cwtorch.bounds.solvers.certificate import SIGNS, TOLERANCE, Proof, prove_ends
+from cwtorch.bounds.solvers.program import Program, Solution
+from cwtorch.bounds.solvers.transport import ROUNDING, Transport
 from cwtorch.checks import choice, whole_number
 from cwtorch.errors import InputError, SolverError
 
@@ -28,7 +28,7 @@ class Solver:
 
     def __init__(
         self,
-        query: Query,
+        query: BoundsQuery,
         low: Floats,
         high: Floats,
         rounding: float = 0.0,
@@ -61,49 +61,49 @@ class Solver:
 
     def __call__(
         self, payoffs: Floats, tolerance: Floats | float = TOLERANCE, scale: Floats | float = 0.0
-    ) -> tuple[Floats, Answer]:
-        """The proved ends (B,2) for `payoffs` (1 or B, 1 or 2, E), and the answer that proves them.
+    ) -> tuple[Floats, Solution]:
+        """The proved ends (B,2) for `payoffs` (1 or B, 1 or 2, E), and the solution that proves them.
 
         Args:
             scale: (B,2) a size beside which the ends' errors must be small, if it is larger than the ends.
         """
         payoffs = np.ascontiguousarray(payoffs)
-        answer = self._solve(payoffs, self.feasible)
-        proof = certify(self.program, payoffs, answer, self.shortfall, tolerance)
+        solution = self._solve(payoffs, self.feasible)
+        proof = prove_ends(self.program, payoffs, solution, self.shortfall, tolerance)
         if self.query.constrained:
-            _precision.check_constraints(self.program, answer)
-        if proof.uneven and _precision.is_wide(proof, scale).any():
-            proof, answer = self._sharpen(payoffs, answer, proof, tolerance, scale)
-        return proof.ends, answer
+            precision.check_constraints(self.program, solution)
+        if proof.uneven and precision.is_wide(proof, scale).any():
+            proof, solution = self._sharpen(payoffs, solution, proof, tolerance, scale)
+        return proof.ends, solution
 
     def _sharpen(
-        self, payoffs: Floats, answer: Answer, proof: Proof, tolerance: Floats | float, scale: Floats | float
-    ) -> tuple[Proof, Answer]:
+        self, payoffs: Floats, solution: Solution, proof: Proof, tolerance: Floats | float, scale: Floats | float
+    ) -> tuple[Proof, Solution]:
         """Solve again, with huge payoffs capped, until the ends are proved beside their own size."""
         caps = proof.largest
         for attempt in range(_CAPPINGS + 1):
-            errors = self.errors(payoffs, answer, _precision.is_wide(proof, scale))
-            again = errors > _precision.AIM * _precision.sizes(proof, scale)
+            errors = self.errors(payoffs, solution, precision.is_wide(proof, scale))
+            again = errors > precision.AIM * precision.sizes(proof, scale)
             if attempt == _CAPPINGS or not again.any():
                 break
-            lower_caps = _precision.caps(self.program, payoffs, answer, proof)
+            lower_caps = precision.caps(self.program, payoffs, solution, proof)
             if not (again := again & (2 * lower_caps < caps)).any():
                 break
             caps = np.where(again, lower_caps, caps)
             capped = self._solve(payoffs.clip(-caps[..., None], caps[..., None]), again[:, 0] | again[:, 1])
-            capped.flows[(capped.flows < _precision.STRAY_MASS) & (abs(payoffs) > caps[..., None])] = 0
+            capped.flows[(capped.flows < precision.STRAY_MASS) & (abs(payoffs) > caps[..., None])] = 0
             # Under constraints a capped cell can still be worth using, and the plan is then no better.
             again &= capped.feasible[:, None] & (SIGNS * ((capped.flows * payoffs).sum(-1) - proof.ends) <= errors)
-            flows, potentials, prices = (np.where(again[..., None], capped[k], answer[k]) for k in range(3))
-            merged = Answer(flows, potentials, prices, answer.feasible)
+            flows, potentials, prices = (np.where(again[..., None], capped[k], solution[k]) for k in range(3))
+            merged = Solution(flows, potentials, prices, solution.feasible)
             try:
-                proof, answer = certify(self.program, payoffs, merged, self.shortfall, tolerance), merged
+                proof, solution = prove_ends(self.program, payoffs, merged, self.shortfall, tolerance), merged
             except SolverError:  # a huge gain that no plan can reach is ruled out only by potentials as huge
                 break
-        _precision.require(errors, proof, tolerance, scale)
-        return proof, answer
+        precision.require(errors, proof, tolerance, scale)
+        return proof, solution
 
-    def errors(self, payoffs: Floats, answer: Answer, wanted: Flags) -> Floats:
+    def errors(self, payoffs: Floats, solution: Solution, wanted: Flags) -> Floats:
         """(B,2) a bound on the error of each `wanted` end, for marginals without their `shortfall`."""
         program = self.program
         if self.shortfall.any():
@@ -111,19 +111,19 @@ class Solver:
             if program.exact:
                 masses = np.where(self.shortfall[:, None] > 0, program.low, self.program.low)
                 program = program._replace(low=masses, high=masses)
-        return _precision.errors(program, payoffs, answer, wanted & answer.feasible[:, None])
+        return precision.errors(program, payoffs, solution, wanted & solution.feasible[:, None])
 
-    def _solve(self, payoffs: Floats, wanted: Flags) -> Answer:
+    def _solve(self, payoffs: Floats, wanted: Flags) -> Solution:
         program = self.program
         if self.name == "highs":
-            from cwtorch.bounds import _convex
+            from cwtorch.bounds.solvers import highs
 
-            answer = _convex.solve(self.solvable(), payoffs, wanted, self.max_iterations)
-            if not self.query.constrained and (answer.feasible != wanted).any():
+            solution = highs.solve(self.solvable(), payoffs, wanted, self.max_iterations)
+            if not self.query.constrained and (solution.feasible != wanted).any():
                 raise SolverError("HiGHS calls a program infeasible for which a feasible flow is known.")
-            return answer
+            return solution
         if self.query.budgeted:
-            return _priced.solve(self.solvable(), self.query.relation, payoffs, wanted, self.name, self.max_iterations)
+            return budget.solve(self.solvable(), self.query.relation, payoffs, wanted, self.name, self.max_iterations)
         hard = program.support is self.query.relation
         transport = self.hall if hard else Transport(program.support, program.low, program.high)
         return transport.solve(payoffs, wanted, self.name, self.max_iterations)

@@ -5,16 +5,16 @@ import math
 import cvxpy as cp
 import numpy as np
 
-from cwtorch.bounds._convex import incidence, run
-from cwtorch.bounds._inputs import Flags, Floats
-from cwtorch.bounds._query import Query, refuse_large_program
+from cwtorch.bounds.inputs import Flags, Floats
+from cwtorch.bounds.query import BoundsQuery, refuse_large_program
+from cwtorch.bounds.solvers.highs import incidence, run
 from cwtorch.errors import InputError, SolverError
 
 MAX_UNITS = 10**9 - 1  # of NumPy's hypergeometric sampler
 _STAKES = 0.99 * 0.9 ** np.arange(200)  # as shares of the largest stake that cannot lose everything
 
 
-def dual_ends(query: Query, counts: Floats, wanted: Flags, alpha: float, seed: int) -> Floats:
+def dual_ends(query: BoundsQuery, counts: Floats, wanted: Flags, alpha: float, seed: int) -> Floats:
     """(B,2) both ends of the `wanted` items of `counts` (B,N), each wrong with probability at most α/2."""
     refuse_large_program(len(query.support))
     payoffs, ends = query.payoff.detach().numpy(), np.zeros((len(counts), 2))
@@ -35,7 +35,7 @@ class _Split:
     Arrays list the rows and then the columns. `delta` is the chance that one `mean_bound` may be wrong.
     """
 
-    def __init__(self, query: Query, counts: Floats, seed: int, delta: float) -> None:
+    def __init__(self, query: BoundsQuery, counts: Floats, seed: int, delta: float) -> None:
         self.query, self.delta = query, delta
         if (units := self._totals(counts).max()) > MAX_UNITS:
             raise InputError(

@@ -3,11 +3,12 @@
 Names load on first use, so that the command line starts without torch and an audit needs no solver.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from cwtorch.lazy import load_on_use
 
 if TYPE_CHECKING:
-    from cwtorch import atlas, bounds, scm, scoring, training
+    from cwtorch import atlas, audit, bounds, demo, scm, scoring, tables, training
     from cwtorch.atlas import affine_minimax, convex_minimax
     from cwtorch.audit import (
         Auditor,
@@ -32,8 +33,10 @@ if TYPE_CHECKING:
         hall_deficiency,
         sharp_bounds,
     )
-    from cwtorch.errors import InputError
+    from cwtorch.errors import InputError, SolverError
     from cwtorch.scm import couplings
+else:
+    __getattr__, __dir__ = load_on_use(__name__)
 
 __version__ = "0.1.0"
 
@@ -48,15 +51,18 @@ __all__ = [
     "Reason",
     "Relation",
     "Roles",
+    "SolverError",
     "Verdict",
     "affine_minimax",
     "atlas",
+    "audit",
     "bounds",
     "certify",
     "check_editor",
     "confidence_bounds",
     "convex_minimax",
     "couplings",
+    "demo",
     "explain",
     "grid",
     "hall_deficiency",
@@ -66,31 +72,6 @@ __all__ = [
     "scm",
     "scoring",
     "sharp_bounds",
+    "tables",
     "training",
 ]
-_MODULES = {name: name for name in ("atlas", "bounds", "scm", "scoring", "training")} | {
-    "couplings": "scm.couplings",
-    "helly": "audit.explain.helly",
-}
-_HOMES = {
-    "InputError": "errors",
-    **dict.fromkeys(("affine_minimax", "convex_minimax"), "atlas"),
-    **dict.fromkeys(("Explanation", "explain"), "audit.explain.explanation"),
-    **dict.fromkeys(("Auditor", "FeatureDistance", "Loss", "Reason", "Roles", "Verdict"), "audit"),
-    **dict.fromkeys(("certify", "grid", "project", "regional_costs"), "audit"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'cwtorch' has no attribute {name!r}")
-    if name in _MODULES:
-        value = import_module(f"cwtorch.{_MODULES[name]}")
-    else:
-        value = getattr(import_module(f"cwtorch.{_HOMES.get(name, 'bounds')}"), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return list(__all__)

@@ -10,6 +10,7 @@ from cwtorch.atlas.base import Atlas
 from cwtorch.audit.images import may_sync
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.wording import first_few
 
 
 def action_indices(action: Any, known: Sequence[str], pairs: int, device: torch.device, sync: bool = True) -> Tensor:
@@ -56,5 +57,5 @@ def _index(action: Any, indices: Mapping[str, int]) -> int:
 
 
 def _unknown(action: object, known: Sequence[str]) -> InputError:
-    listed = ", ".join(map(repr, known[:12])) + (", ..." if len(known) > 12 else "")
+    listed = first_few(known, 12)
     return InputError(f"action {action!r} is unknown. Pass one of {listed}, or its index from 0 to {len(known) - 1}.")

@@ -8,7 +8,6 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from cwtorch import storage
 from cwtorch.atlas.base import Atlas, Callables, Range
 from cwtorch.audit import calibration, presets, saving, scales
 from cwtorch.audit.actions import requested_action
@@ -25,6 +24,7 @@ from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 from cwtorch.memo import Memo
 
@@ -328,7 +328,7 @@ class Auditor(torch.nn.Module):
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, whole or not at all."""
-        storage.save(path, "auditor", saving.FORMAT, *self.state())
+        storage.save(path, saving.FORMAT, *self.state())
 
     @classmethod
     def load(

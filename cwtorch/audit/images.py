@@ -9,6 +9,7 @@ from torch import Tensor
 from cwtorch.atlas.base import Range
 from cwtorch.atlas.rendering import scale_of
 from cwtorch.checks import described
+from cwtorch.devices import same_device
 from cwtorch.errors import InputError
 from cwtorch.io.memory import has_channels_last
 from cwtorch_kernels.costs.reference import SLACK
@@ -66,12 +67,7 @@ def check_pairs(name: str, source: Any, dims: int, edited: Any, value_range: Ran
             f"{name} has shape {tuple(source.shape)} and edited has {tuple(edited.shape)}. "
             "Give them the same batch size, channels, height and width."
         )
-    check_device(name, source, edited)
-
-
-def check_device(name: str, tensor: Tensor, edited: Tensor) -> None:
-    if tensor.device != edited.device:
-        raise InputError(f"{name} is on {tensor.device} and edited is on {edited.device}. Move both to one device.")
+    same_device(**{name: source}, edited=edited)
 
 
 def working_dtype(*images: Tensor) -> torch.dtype:

@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cwtorch import storage
 from cwtorch.atlas.base import Atlas, Callables
 from cwtorch.audit.losses import Loss, LossLike, restore_loss
 from cwtorch.audit.roles import Roles
 from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 
-FORMAT = 2
-_MIGRATIONS: dict[int, storage.Migration] = {
-    1: lambda config: {**config, "min_audited": MIN_AUDITED, "max_free": MAX_FREE}
-}
+
+def _add_area_limits(config: dict[str, Any], tensors: dict[str, Tensor]) -> storage.State:
+    return {**config, "min_audited": MIN_AUDITED, "max_free": MAX_FREE}, tensors
+
+
+FORMAT = storage.Format("auditor", migrations=[_add_area_limits])
 _NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin", "max_free")
 _PARTS = ("atlas", "roles", "loss")
 
@@ -42,7 +44,7 @@ def read(
     path: PathLike, *, transforms: Callables | None, backbone: torch.nn.Module | None, loss: LossLike | None
 ) -> tuple[dict[str, Any], tuple[ByAction, str | None]]:
     """The arguments of a saved auditor, and its `action_thresholds` and `calibrated_on`."""
-    config, tensors = storage.load(path, "auditor", FORMAT, _MIGRATIONS)
+    config, tensors = storage.load(path, FORMAT)
     arguments = {name: config[name] for name in (*_NUMBERS, "threshold")}
     arguments["loss"] = restore_loss(config["loss"], _under("loss.", tensors), backbone=backbone, given=loss)
     arguments["atlas"] = Atlas.restore(config["atlas"], _under("atlas.", tensors), transforms)

@@ -11,6 +11,7 @@ from cwtorch.audit.actions import action_indices
 from cwtorch.audit.images import may_sync, working_dtype
 from cwtorch.audit.reasons import Reason
 from cwtorch.checks import described, number, whole_number
+from cwtorch.devices import same_device
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import Launches, recorded, transformed
 from cwtorch_kernels.select.fields import Packed, Selection
@@ -269,6 +270,5 @@ def certify(
 def _flags(name: str, flags: Any, costs: Tensor, size: int) -> Tensor:
     if not isinstance(flags, Tensor) or flags.dtype != torch.bool or flags.shape != (len(costs), size):
         raise InputError(f"{name} was {described(flags)}. Pass a bool tensor of shape {len(costs), size}.")
-    if flags.device != costs.device:
-        raise InputError(f"{name} is on {flags.device} and costs is on {costs.device}. Move both to one device.")
+    same_device(**{name: flags}, costs=costs)
     return flags.contiguous()

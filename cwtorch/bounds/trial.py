@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cwtorch import tables
 from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.errors import InputError
+from cwtorch.io import tables
+from cwtorch.io.labels import key
 
 MAX_LEVELS = 1000
 _CONTROLS = {"control", "placebo", "untreated", "sham", "usual care", "false", "no", "0"}
@@ -80,7 +81,7 @@ def read_trial(
 
 def _name(label: str) -> str:
     """What two spellings of one arm or level share: `Some` and `some`, or `1` and `1.0`."""
-    name = tables.key(label)
+    name = key(label)
     whole, mark, zeros = name.replace(",", ".").partition(".")
     return whole if mark and whole.lstrip("-").isdigit() and zeros in ("0", "00") else name
 

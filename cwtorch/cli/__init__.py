@@ -5,7 +5,7 @@ import sys
 import typer
 
 from cwtorch.cli import audit, bounds, calibrate, check, compare, counterfactual, demo, report
-from cwtorch.cli._flags import with_flags
+from cwtorch.cli.flags import with_flags
 from cwtorch.errors import InputError, SolverError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

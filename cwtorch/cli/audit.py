@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from cwtorch.cli import _scoring as shared
-from cwtorch.cli._flags import with_flags
+from cwtorch.cli import options as shared
+from cwtorch.cli.flags import with_flags
 from cwtorch.errors import InputError
 
 METRICS = (

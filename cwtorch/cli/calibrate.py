@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cwtorch.cli import _scoring as shared
+from cwtorch.cli import options as shared
 from cwtorch.errors import InputError
 
 IMAGES = "With --codec: a folder or a manifest of sources. After --coherent SOURCES: the folder of their edits."

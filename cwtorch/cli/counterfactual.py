@@ -31,9 +31,9 @@ def counterfactual(
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
-    from cwtorch import tables
     from cwtorch.bounds.report import parse_relation
     from cwtorch.checks import choice
+    from cwtorch.io import tables
     from cwtorch.io.outputs import check_output, is_figure, save_figure, saved
     from cwtorch.scm import CausalModel, report, saving
     from cwtorch.scm.spec import read_spec
@@ -42,7 +42,7 @@ def counterfactual(
         if path:
             choice(f"the suffix of {path}", path.suffix.lower(), suffixes)
     taken = [table, model]
-    for path, is_ours in (out, report.is_answer_table), (plot, is_figure), (save, saved(saving.KIND)):
+    for path, is_ours in (out, report.is_answer_table), (plot, is_figure), (save, saved(saving.FORMAT.kind)):
         if path:
             taken.append(check_output(path, is_ours, inputs=taken))
     declared = model.suffix.lower() == ".toml"
@@ -74,7 +74,7 @@ def counterfactual(
 
 def _pairs(option: str, texts: list[str], model: "CausalModel") -> dict[str, tuple[str, str]]:
     """For each node named, "", "+" or "-", and the text after the equals sign."""
-    from cwtorch.tables import key
+    from cwtorch.io.labels import key
 
     spellings = {key(name): name for name in model.nodes} | {name: name for name in model.nodes}
     pairs = {}
@@ -93,7 +93,7 @@ def _pairs(option: str, texts: list[str], model: "CausalModel") -> dict[str, tup
 def _value(name: str, sign: str, text: str, model: "CausalModel", rows: "pd.DataFrame") -> Any:
     import pandas as pd
 
-    from cwtorch import tables
+    from cwtorch.io import tables
     from cwtorch.scm.columns import Numbers
 
     if not sign:

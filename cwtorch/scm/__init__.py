@@ -3,13 +3,16 @@
 Names load on first use, so that `couplings` needs neither GPyTorch nor pandas.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from cwtorch.lazy import load_on_use
 
 if TYPE_CHECKING:
     from cwtorch.scm.answers import Answer, ContinuousAnswer, DiscreteAnswer
     from cwtorch.scm.model import CausalModel
     from cwtorch.scm.nodes import Binary, Continuous, Nominal, Ordinal, Root
+else:
+    __getattr__, __dir__ = load_on_use(__name__)
 
 __all__ = [
     "Answer",
@@ -22,14 +25,3 @@ __all__ = [
     "Ordinal",
     "Root",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'cwtorch.scm' has no attribute {name!r}")
-    home = "model" if name == "CausalModel" else "answers" if name.endswith("Answer") else "nodes"
-    return getattr(import_module(f"{__name__}.{home}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)

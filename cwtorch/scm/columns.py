@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch import tables
 from cwtorch.errors import InputError
+from cwtorch.io import tables
+from cwtorch.io.labels import key
 
 MAX_LEVELS = 100
 MARGIN = 0.1
@@ -164,7 +165,7 @@ def listed(labels: Sequence[Any]) -> str:
 
 def _spelling(label: Hashable) -> Any:
     """What two spellings of a label share: `Some` and `some`, `5` and `"5.0"`, or True, `"TRUE"` and 1."""
-    text = tables.key(label)
+    text = key(label)
     try:
         number = float({"false": "0", "true": "1"}.get(text, text).replace(",", ".").replace("−", "-"))
     except ValueError:

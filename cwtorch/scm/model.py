@@ -10,11 +10,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cwtorch import checks, tables
+from cwtorch import checks
 from cwtorch.bounds import Relation
 from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
+from cwtorch.io import tables
 from cwtorch.io.outputs import PathLike
 from cwtorch.scm import _checks, saving
 from cwtorch.scm.answers import Answer, certain

@@ -12,10 +12,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cwtorch import checks, tables
+from cwtorch import checks
 from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
+from cwtorch.io import tables
+from cwtorch.io.labels import key
 from cwtorch.scm import _checks, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import kernels, likelihoods
@@ -56,7 +58,7 @@ class Root:
         except InputError as error:
             # One number among the texts makes the others typing errors, not levels.
             texts = cells.drop_duplicates() if cells.dtype.kind in "OU" else [0]
-            if any(columns.is_number(text) and tables.key(text) not in ("true", "false") for text in texts):
+            if any(columns.is_number(text) and key(text) not in ("true", "false") for text in texts):
                 raise InputError(f"{error} If they are labels, declare the root's levels.") from error
         return _levels(table, name, None, self.ordered)
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cwtorch import storage
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import kernels
@@ -17,7 +17,7 @@ from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.nodes import KINDS, Node, Root
 from cwtorch.scm.propagation import Fitted
 
-KIND, VERSION = "causal model", 1
+FORMAT = storage.Format("causal model")
 
 
 def save(path: PathLike, model: Fitted) -> None:
@@ -40,11 +40,11 @@ def save(path: PathLike, model: Fitted) -> None:
                 )
                 tensors |= _under(f"{k}.{j}.kernel", process.kernel.state_dict())
         entries.append(entry)
-    storage.save(path, KIND, VERSION, {"nodes": entries}, tensors)
+    storage.save(path, FORMAT, {"nodes": entries}, tensors)
 
 
 def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitted:
-    config, tensors = storage.load(path, KIND, VERSION)
+    config, tensors = storage.load(path, FORMAT)
     nodes: dict[str, Node] = {}
     columns: dict[str, Column] = {}
     mechanisms = {}

@@ -16,7 +16,8 @@ from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row
 from cwtorch.scoring.sources import RoundTripFeed
-from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, first_few, skipped_note
+from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, skipped_note
+from cwtorch.wording import first_few
 
 _PAIRS_FOR_MASK_CHECK = 32
 

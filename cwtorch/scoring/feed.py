@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from cwtorch import storage, tables
 from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Reason, Roles
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.evaluate.batch import should_find
 from cwtorch.checks import described
 from cwtorch.errors import InputError
-from cwtorch.io import memory
+from cwtorch.io import memory, storage
 from cwtorch.io.depth import looks_narrower, with_white_marks
+from cwtorch.io.labels import match
 from cwtorch.scoring.listing import TAGS, WITNESS
 from cwtorch.scoring.pairs import JpegPair, Pairs
 from cwtorch.scoring.results import UNREADABLE, Row, extra_names
@@ -203,9 +203,8 @@ class Feed:
         if isinstance(action, str) and action in self.indices:
             return self.indices[action]
         if self.files is not None:
-            alike = [index for name, index in self.indices.items() if tables.key(name) == tables.key(action)]
-            if len(alike) == 1:
-                return alike[0]
+            if (index := match([action], list(self.indices))[0]) >= 0:
+                return list(self.indices.values())[index]
             if (digits := action.removesuffix(".0")).isdecimal():  # as pandas writes a column that has gaps
                 action = int(digits)
         if not self.actions:  # a stored atlas without names

@@ -11,8 +11,8 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from cwtorch import tables
 from cwtorch.errors import InputError
+from cwtorch.io import tables
 from cwtorch.io.images import pillow_suffixes
 from cwtorch.io.run_files import PICTURES, is_run_file
 from cwtorch.scoring.embedded import Embedded

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from cwtorch import storage
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.run_files import RUN_FILE
 
 FORMAT = 2

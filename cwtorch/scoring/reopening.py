@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from cwtorch import storage
 from cwtorch.audit import Auditor
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.run_files import AUDITOR_FILE
 from cwtorch.scoring.batches import stacked
 from cwtorch.scoring.feed import Feed

@@ -4,10 +4,8 @@ A part's name depends only on its block, and it appears whole or not at all. So 
 often a run is killed and by however many processes it is resumed.
 """
 
-import csv
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +20,7 @@ import safetensors
 
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
+from cwtorch.io.export import write_csv
 from cwtorch.io.outputs import PathLike, atomic
 from cwtorch.io.run_files import AUDITOR_FILE, PART_NAME, PARTS, PICTURES, RUN_FILE
 from cwtorch.scoring.plan import Run
@@ -272,17 +271,6 @@ def export_csv(folder: PathLike, path: PathLike, *, partial: bool = False) -> No
     """
     found = Folder(folder)
     tables, target = found.tables(partial), outputs.check_output(path, is_exported)
-    with writing(target) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(spreadsheet_cell, found.schema.names))
-        for table in tables:
-            writer.writerows(zip(*(map(spreadsheet_cell, column.to_pylist()) for column in table.columns), strict=True))
-
-
-def spreadsheet_cell(value: object) -> object:
-    """A list as JSON, and text so that no spreadsheet runs it."""
-    if isinstance(value, list):
-        return json.dumps(value)
-    if isinstance(value, str) and re.match(r"[\t\r\n]|\s*[=+\-@＝＋－＠]", value):
-        return f"'{value}"
-    return value
+    columns = ([column.to_pylist() for column in table.columns] for table in tables)
+    with writing(target) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, found.schema.names, (row for part in columns for row in zip(*part, strict=True)))

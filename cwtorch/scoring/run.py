@@ -25,8 +25,9 @@ from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import Folder, Row, writing
-from cwtorch.scoring.summary import Summary, first_few, summarize
+from cwtorch.scoring.summary import Summary, summarize
 from cwtorch.scoring.team import Team, launched
+from cwtorch.wording import first_few
 
 
 def score(

@@ -15,6 +15,7 @@ from cwtorch.scoring.intervals import Rate, percent, rate
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row
 from cwtorch.scoring.scales import countable
+from cwtorch.wording import first_few
 
 MOST_WORST, LISTED_ERRORS = 100, 10
 UNCHANGED = 1 / 255
@@ -251,11 +252,6 @@ class Summary(Tally):
 
 def _counted(counts: Counter[str]) -> str:
     return ", ".join(f"{name}: {count:,}" for name, count in counts.most_common())
-
-
-def first_few(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def skipped_note(files: Sequence[str]) -> str:

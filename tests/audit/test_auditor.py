@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cwtorch as cw
-from cwtorch import storage
+from cwtorch.io import storage
 from tests.verdicts import assert_same
 
 TRANSFORMS = {"same": lambda x: x, "dim": lambda x: x / 2}
@@ -148,7 +148,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path):
         with pytest.raises(cw.InputError, match=r"auditor is damaged.*restore"):
             cw.Auditor.load(path)
     for kind, version, message in [("model", 1, "holds a saved model"), ("auditor", 3, "version 3.*Upgrade")]:
-        storage.save(path, kind, version, {}, {})
+        storage.save(path, storage.Format(kind, [None] * (version - 1)), {}, {})
         with pytest.raises(cw.InputError, match=message):
             cw.Auditor.load(path)
 

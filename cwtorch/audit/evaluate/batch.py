@@ -10,6 +10,7 @@ from cwtorch.atlas.base import Range
 from cwtorch.audit import images
 from cwtorch.audit.roles import Roles, checked_roles
 from cwtorch.checks import described
+from cwtorch.devices import same_device
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import eager, is_plain, signature
 from cwtorch_kernels.select.op import Tally
@@ -80,7 +81,7 @@ def check_arguments(source: Any, edited: Any, free: Any, roles: Any, *, dims: in
     shapes = (pairs, height, width), (pairs, 1, height, width)
     if not isinstance(free, Tensor) or free.shape not in shapes or free.is_complex() or free.layout != torch.strided:
         raise InputError(f"free was {described(free)}. Pass a mask of shape {shapes[0]} or {shapes[1]}, or 'find'.")
-    images.check_device("free", free, edited)
+    same_device(free=free, edited=edited)
 
 
 def as_plane(free: Tensor | None) -> Tensor | None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from cwtorch import storage
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 
 Layers = Sequence[str | int] | None
 Normalisation = tuple[Sequence[float], Sequence[float]]

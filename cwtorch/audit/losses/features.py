@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from cwtorch import storage
 from cwtorch.atlas.base import Range
 from cwtorch.audit.losses import backbones
 from cwtorch.audit.losses.base import Loss, WitnessGroup, prepared, role_means
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch_kernels.costs.reference import root
 from cwtorch_kernels.features.op import feature_distance
 

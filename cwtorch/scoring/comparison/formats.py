@@ -1,6 +1,5 @@
 """A comparison as text, CSV, Markdown, LaTeX and JSON. In each, the names of editors and groups stay text."""
 
-import csv
 import io
 import json
 import math
@@ -15,9 +14,9 @@ import pandas as pd
 from rich.cells import cell_len
 
 from cwtorch.io import outputs
+from cwtorch.io.export import write_csv
 from cwtorch.scoring.comparison.findings import Cell, Findings, Sheet
 from cwtorch.scoring.comparison.frames import PAIRS_COLUMNS, TABLE_COLUMNS
-from cwtorch.scoring.results import spreadsheet_cell
 from cwtorch.scoring.summary import printable
 
 PRINTED_GROUPS = 12
@@ -68,11 +67,9 @@ def as_text(findings: Findings) -> str:
 
 
 def _as_csv(frame: pd.DataFrame) -> str:
-    writer = csv.writer(text := io.StringIO(newline=""))
-    writer.writerow(frame.columns)
-    for row in frame.itertuples(index=False, name=None):
-        writer.writerow("" if pd.isna(value) else spreadsheet_cell(value) for value in row)
-    return "\ufeff" + text.getvalue()
+    rows = ([None if pd.isna(value) else value for value in row] for row in frame.itertuples(index=False, name=None))
+    write_csv(text := io.StringIO(newline=""), frame.columns, rows)
+    return text.getvalue()
 
 
 def _all_sheets(findings: Findings) -> Iterator[Sheet]:

@@ -18,7 +18,8 @@ from cwtorch.scoring.comparison.scores import Scores
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.reopening import explained, reopened, scored
 from cwtorch.scoring.results import Folder, Row
-from cwtorch.scoring.summary import UNRECORDED, first_few
+from cwtorch.scoring.summary import UNRECORDED
+from cwtorch.wording import first_few
 
 MOST_EXAMPLES, SIDE = 20, 320
 OUTLINE = (255, 230, 0)

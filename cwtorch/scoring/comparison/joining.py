@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cwtorch.errors import InputError
 from cwtorch.scoring.comparison.sources import UNKNOWN, Codes, source_checksums
 from cwtorch.scoring.results import Folder
-from cwtorch.scoring.summary import first_few
+from cwtorch.wording import first_few
 
 _JOIN = "To compare them on the pairs that they share, pass shared=True."
 

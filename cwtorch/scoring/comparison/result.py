@@ -14,7 +14,7 @@ from cwtorch.scoring.comparison.findings import Findings
 from cwtorch.scoring.comparison.joining import Joined, join
 from cwtorch.scoring.comparison.scores import Scores, cautions
 from cwtorch.scoring.results import Folder, extra_names
-from cwtorch.scoring.summary import first_few
+from cwtorch.wording import first_few
 
 
 class UnevenComparison(UserWarning):

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
-from cwtorch import storage
+from cwtorch.audit import saving
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 from cwtorch.io.run_files import AUDITOR_FILE
 from cwtorch.scoring.reopening import was_saved_by
@@ -72,7 +73,7 @@ def _is_same_but_newer(new: Folder, old: Folder) -> bool:
                 f"{folder.path / AUDITOR_FILE} is missing, or is not the run's auditor. Restore it, so that the "
                 "auditors of two formats can be matched."
             )
-    return was_saved_by(old, *storage.load(new.path / AUDITOR_FILE, "auditor", auditor_header(new.path)["version"]))
+    return was_saved_by(old, *storage.load(new.path / AUDITOR_FILE, saving.FORMAT))
 
 
 def read_all(folders: Mapping[str, Folder], more_columns: list[str], partial: bool) -> list[pa.Table]:

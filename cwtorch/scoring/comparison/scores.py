@@ -12,7 +12,8 @@ from cwtorch.scoring.comparison.estimates import Floats
 from cwtorch.scoring.comparison.joining import Joined
 from cwtorch.scoring.results import NOTHING_TO_AUDIT
 from cwtorch.scoring.scales import countable, scale_of
-from cwtorch.scoring.summary import UNCHANGED, first_few
+from cwtorch.scoring.summary import UNCHANGED
+from cwtorch.wording import first_few
 
 Flags = NDArray[np.bool_]
 

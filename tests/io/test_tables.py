@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cwtorch import tables
 from cwtorch.errors import InputError
+from cwtorch.io import tables
 
 PLAIN = "id,arm,dose\n007,None,1.5\n008,b,\n009,b,1200.25\n"
 SAVED = {

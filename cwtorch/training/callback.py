@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -24,6 +23,7 @@ from cwtorch.training.arguments import NAMES, check_auditor, check_keep, extract
 from cwtorch.training.hook import unchanged_random_state
 from cwtorch.training.metric import AuditMetric
 from cwtorch.training.padding import padded_steps
+from cwtorch_kernels import internals
 
 
 class _Rejection(NamedTuple):
@@ -156,7 +156,7 @@ class AuditCallback(Callback):
         for grade, pair in zip(top.tolist(), pairs.tolist(), strict=True):
             if grade > bar:
                 one = {name: _item(value, pair) for name, value in arguments.items()}
-                epoch.rejections.append(_Rejection(grade, tree_map_only(Tensor, torch.clone, one)))
+                epoch.rejections.append(_Rejection(grade, internals.map_tensors(torch.clone, one)))
         epoch.rejections = sorted(epoch.rejections, key=lambda each: -each.grade)[: self.worst]
 
     def _end(self, stage: str, trainer: Trainer, module: LightningModule) -> None:

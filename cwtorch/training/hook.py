@@ -8,10 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
 from torch.fx import Proxy
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from cwtorch.audit import Auditor
@@ -20,6 +17,7 @@ from cwtorch.errors import InputError
 from cwtorch.training import hidden_hooks, methods
 from cwtorch.training.arguments import extracted
 from cwtorch.training.metric import AuditMetric
+from cwtorch_kernels import internals
 
 Extract = Callable[[tuple[Any, ...], dict[str, Any], Any], Any]
 _uncompiled: Callable[[Callable[..., None]], Callable[..., None]] = torch.compiler.disable
@@ -39,16 +37,16 @@ def unchanged_random_state() -> Iterator[None]:
 
 
 def _copied(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+    return internals.map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def _is_real_call(inputs: list[Any]) -> bool:
     """Whether the module runs on values, and not for a tracer or a transform, or again for activation checkpointing."""
     return not (
-        torch._C._current_graph_task_id() != -1
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        or (torch._C._len_torch_dispatch_stack() and (active_fake_mode() or get_proxy_mode()))
+        internals.in_backward_pass()
+        or internals.jit_tracing()
+        or internals.func_transform_active()
+        or internals.tracing_mode_active()
         or any(isinstance(each, Proxy) or (isinstance(each, Tensor) and each.is_meta) for each in inputs)
     )
 

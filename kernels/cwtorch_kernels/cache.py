@@ -4,14 +4,19 @@ import hashlib
 import pickle
 import signal
 import threading
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import caching, event
+from numba.core import event
+
+from cwtorch_kernels import internals
+
+_INLINED_EVERYWHERE = ("jit.py", "threads.py", "simd.py", "buffers.py", "conversions.py", "internals.py")
 
 
 @cache
@@ -21,23 +26,26 @@ def digest(folder: Path, *patterns: str) -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
-class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
+class _CheckedFiles:
     """One file for each compiled signature, which begins with a checksum. A stale or damaged one is compiled again.
 
     Numba's own files have no checksum, so it runs garbled machine code. They also share an index, in which two
     processes that compile at once can swap entries.
     """
 
-    def _name(self, key: Any) -> str:
-        return str(self._data_name_pattern.replace("{number:d}", hashlib.sha256(repr(key).encode()).hexdigest()[:16]))
+    def __init__(self, folder: Path, stem: str, *, stamp: Any, dumps: Callable[[Any], bytes]) -> None:
+        self.folder, self.stem, self.stamp, self.dumps = folder, stem, stamp, dumps
+
+    def _path(self, key: Any) -> Path:
+        return self.folder / f"{self.stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc"
 
     def _checksum(self, key: Any, payload: bytes) -> bytes:
-        shared = digest(Path(__file__).parent, "jit.py", "threads.py", "simd.py", "buffers.py", "conversions.py")
-        return hashlib.sha256(repr((key, self._version, self._source_stamp, shared)).encode() + payload).digest()
+        shared = digest(Path(__file__).parent, *_INLINED_EVERYWHERE)
+        return hashlib.sha256(repr((key, self.stamp, shared)).encode() + payload).digest()
 
     def load(self, key: Any) -> Any:
         try:
-            stored = Path(self._data_path(self._name(key))).read_bytes()
+            stored = self._path(key).read_bytes()
         except OSError:
             return None
         checksum, payload = stored[:32], stored[32:]
@@ -47,29 +55,13 @@ class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
             return None
 
     def save(self, key: Any, data: Any) -> None:
-        payload = self._dump(data)
-        with self._open_for_write(self._data_path(self._name(key))) as file:
-            file.write(self._checksum(key, payload) + payload)
-
-
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        stamp = self._impl.locator.get_source_stamp()
-        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        """Numba's key pickles the closure, where a compiled piece has a new identifier in every process.
-
-        Such a piece follows from the constants in its kernel's name, which `jit.specialised` puts there.
-        """
-        key = super()._index_key(signature, codegen)
-        pieces = any(numba.extending.is_jitted(cell.cell_contents) for cell in self._py_func.__closure__ or ())
-        return key[:2] if pieces else key
-
-    def save_overload(self, signature: Any, data: Any) -> None:
-        with suppress(OSError):  # a full disk costs the next process a compilation, and this one nothing
-            super().save_overload(signature, data)
+        payload, path = self.dumps(data), self._path(key)
+        draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
+        try:
+            draft.write_bytes(self._checksum(key, payload) + payload)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 class _HeldInterrupt(event.Listener):  # type: ignore[misc]
@@ -110,7 +102,6 @@ def _interrupts_between_passes() -> Iterator[None]:
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`numba.njit`, kept on disk if there is a folder to write to."""
     dispatcher = numba.njit(**options)(function)
-    with suppress(RuntimeError):  # Numba found no such folder
-        dispatcher._cache = _Cache(function)
+    internals.keep_on_disk(dispatcher, _CheckedFiles)
     dispatcher.compile = _interrupts_between_passes()(dispatcher.compile)
     return dispatcher

@@ -23,7 +23,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from cwtorch_kernels.internals import (
+    dispatch_mode_active,
+    forward_mode_active,
+    func_transform_active,
+    is_lazy_zero,
+    jit_tracing,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,14 +43,12 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is running."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return func_transform_active() or forward_mode_active()
 
 
 def eager() -> bool:
     """Whether tensors hold values now, with no compiler, tracer or transform in between."""
-    return not (
-        torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or transformed()
-    )
+    return not (torch.compiler.is_compiling() or dispatch_mode_active() or jit_tracing() or transformed())
 
 
 def recorded(*tensors: Tensor | None) -> bool:
@@ -64,9 +69,7 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
 def is_plain(tensor: Any) -> bool:
     """Whether this is a tensor whose memory holds its values, as a subclass's or a lazy zero's need not."""
-    return (
-        type(tensor) in _PLAIN and tensor.layout == torch.strided and not (tensor.is_neg() or tensor._is_zerotensor())
-    )
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided and not (tensor.is_neg() or is_lazy_zero(tensor))
 
 
 def signature(tensor: Tensor | None) -> Hashable:

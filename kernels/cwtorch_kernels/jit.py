@@ -19,9 +19,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import torch
-from numba._dispatcher import compute_fingerprint
 
-from cwtorch_kernels import threads
+from cwtorch_kernels import internals, threads
 from cwtorch_kernels.cache import compiled, digest
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +32,7 @@ CHUNK_WORK = 1 << 29
 """The most that a thread does before it looks for Ctrl-C."""
 
 _PROCESS = os.getpid()
-_NATIVE = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_NATIVE = internals.numba_options(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 """Options for a function that only native code calls, and that allocates no arrays."""
 
 
@@ -66,21 +65,20 @@ def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
 
 
 _work = kernel(threads.work, **_NATIVE)
-_enter: Any = kernel(threads.enter, no_cfunc_wrapper=True)
-_entries: dict[tuple[Kernel, bytes], tuple[Kernel, int, int]] = {}
+_enter: Any = kernel(threads.enter, **internals.numba_options(no_cfunc_wrapper=True))
+_entries: dict[tuple[Kernel, Any], tuple[Kernel, int, int]] = {}
 
 
 def _address(function: Any, *kinds: Any) -> int:
     function.compile(kinds)
-    result = function.overloads[kinds]
-    if result.signature.return_type != numba.none:
+    if function.overloads[kinds].signature.return_type != numba.none:
         raise TypeError(f"the kernel {function.__name__} must return None.")
-    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+    return internals.address_of(function, kinds)
 
 
 def _entry(function: Kernel, offsets: tuple[int, ...], arguments: tuple[Any, ...]) -> tuple[Kernel, int, int]:
     """`threads.enter` for arguments of these types, and the addresses of `threads.work` and of the kernel."""
-    key = function, compute_fingerprint((offsets, arguments))
+    key = function, internals.type_key()((offsets, arguments))
     if key not in _entries:
         if not numba.extending.is_jitted(function):
             raise TypeError(f"only a compiled kernel can run on torch's threads, not {function!r}.")
@@ -89,6 +87,12 @@ def _entry(function: Kernel, offsets: tuple[int, ...], arguments: tuple[Any, ...
         enter = _enter.compile((numba.types.UniTuple(word, threads.MAIN + 1), blocks, given))
         _entries[key] = enter, _address(_work, word), address
     return _entries[key]
+
+
+@cache
+def _python_entry(function: Kernel) -> Kernel:
+    """Python cannot call a kernel that was compiled for native callers."""
+    return cast(Kernel, numba.njit(lambda start, stop, arguments: function(start, stop, *arguments), nogil=True))
 
 
 @lru_cache(256)
@@ -124,6 +128,9 @@ class Launch:
         if not self.count:
             return
         if self.entry is None:
+            if not internals.can_use_threads():
+                self._run_serially(arguments)
+                return
             self.entry = _entry(self.function, self.offsets, arguments)
         (enter, work, address), team, chunk = self.entry, 1, self.chunk
         # A forked child inherits OpenMP's record of its threads, but not the threads.
@@ -133,6 +140,14 @@ class Launch:
             chunk = -(-self.count // (turns * team))  # so that every thread gets as many ranges
         main = threading.main_thread().ident
         enter((work, address, self.count, chunk, team, self.bytes, main), self.offsets, arguments)
+
+    def _run_serially(self, arguments: tuple[Any, ...]) -> None:
+        """Through Numba's public interface alone. Ctrl-C takes effect between ranges."""
+        scratch = torch.empty(self.bytes, dtype=torch.uint8)  # torch's memory begins at a cache line
+        blocks = [tuple(scratch.data_ptr() + offset for offset in self.offsets)] if self.offsets else []
+        call = _python_entry(self.function)
+        for start in range(0, self.count, self.chunk):
+            call(start, min(start + self.chunk, self.count), (*blocks, *arguments))
 
 
 def run_ranges(function: Kernel, count: int, work: int, *arguments: Any) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+from cwtorch_kernels import internals
+
+TRIPLE, _FEATURES = internals.target()
 FEATURES = frozenset(_FEATURES.split(","))
 """Of the processor that Numba compiles for, such as "+avx2"."""
 LANES = 8

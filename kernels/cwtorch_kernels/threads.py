@@ -8,15 +8,14 @@ or gives no result.
 
 import ctypes
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import torch
 from llvmlite import binding, ir
 from numba import types
-from numba.core import callconv, cgutils
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+
+from cwtorch_kernels import internals
 
 # The words of a job. Python gives those up to MAIN, the main thread's identifier; the others start at 0.
 WORK, KERNEL, COUNT, CHUNK, THREADS, BYTES, MAIN = range(7)
@@ -31,15 +30,14 @@ _WORD, _INT, _VOID = types.int64, types.int32, types.void
 _CALL = ir.FunctionType(ir.VoidType(), [_I64] * 4)
 
 
-def _c_function(library: ctypes.CDLL, name: str, signature: Any) -> Any:
+def _c_function(library: Any, name: str, signature: Any) -> Any:
     """A C function that kernels call by name, since code that holds an address cannot be cached."""
     binding.add_symbol(f"cwtorch_{name}", ctypes.cast(library[name], ctypes.c_void_p).value)
     return types.ExternalFunction(f"cwtorch_{name}", signature)
 
 
 _python, _libc = ctypes.pythonapi, ctypes.CDLL("ucrtbase" if _WINDOWS else None)
-_library = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-_torch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _library))
+_torch = {"torch_parallel_for": internals.torch_parallel_for()}  # if it is None, `enter` is never compiled
 _parallel_for = _c_function(_torch, "torch_parallel_for", _INT(*[_WORD] * 5))
 _malloc, _free = _c_function(_libc, "malloc", _WORD(_WORD)), _c_function(_libc, "free", _VOID(_WORD))
 _time = _c_function(_libc, "_time64" if _WINDOWS else "time", _WORD(_WORD))
@@ -90,7 +88,7 @@ def _call(context: Any, address: Any, start: Any, stop: Any, scratch: Any, job: 
     return _VOID(*[_WORD] * 5), generate
 
 
-@register_jitable(no_cfunc_wrapper=True, _nrt=False)
+@register_jitable(**internals.numba_options(no_cfunc_wrapper=True, _nrt=False))
 def interrupted() -> bool:
     """Whether the launch is going to raise, as after Ctrl-C. The kernel should then return, whatever it has written.
 
@@ -182,10 +180,7 @@ def _raise_if_stopped(context: Any, builder: Any, job: Any, status: Any) -> None
     with builder.if_then(cgutils.is_not_null(builder, signalled), likely=False):
         context.call_conv.return_exc(builder)
     with builder.if_then(cgutils.is_not_null(builder, error), likely=False):
-        raised = SimpleNamespace(
-            code=callconv.RETCODE_USEREXC, excinfoptr=builder.inttoptr(error, callconv.excinfo_ptr_t)
-        )
-        context.call_conv.return_status_propagate(builder, raised)
+        internals.raise_again(context, builder, error)
     with builder.if_then(cgutils.is_not_null(builder, failed), likely=False):
         context.call_conv.return_user_exc(builder, MemoryError, ("no memory for a kernel's scratch",))
     with builder.if_then(cgutils.is_not_null(builder, status), likely=False):

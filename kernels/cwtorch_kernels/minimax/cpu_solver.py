@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from numba.extending import register_jitable
 
+from cwtorch_kernels.internals import numba_options
 from cwtorch_kernels.jit import F
 from cwtorch_kernels.minimax.reference import Array
 
@@ -26,7 +27,7 @@ def routine(function: F) -> F:
 
     Unlike `njit`, this compiles it once, and not again for each constant that a caller passes.
     """
-    options = {"no_cfunc_wrapper": True, "error_model": "numpy", "_nrt": False}
+    options = {"error_model": "numpy", **numba_options(no_cfunc_wrapper=True, _nrt=False)}
     return cast(F, register_jitable(fastmath={"reassoc", "contract"}, **options)(function))
 
 

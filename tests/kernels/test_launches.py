@@ -36,7 +36,7 @@ class TorchCalls(TorchDispatchMode):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)  # or the mode would change the route
+    monkeypatch.setattr(dispatch, "dispatch_mode_active", lambda: 0)  # or the mode would change the route
     with AbsentGPU().as_backend() as gpu:
         yield gpu
 

@@ -20,12 +20,11 @@ def shares(images: Tensor, value_range: Range, dtype: torch.dtype) -> Tensor:
     return images.to(dtype) if (low, span) == (0, 1) else (images.to(dtype) - low) / span
 
 
-def _shifted(source: Tensor, warp: Tensor, low: float) -> Tensor:
+def _shifted(source: Tensor, *, down: int, right: int, low: float) -> Tensor:
+    """Each pixel shows the source's that lies `down` and `right` of it. A negative padding crops."""
     height, width = source.shape[-2:]
-    y, x = (torch.arange(size, device=source.device) + warp[at].long() for size, at in ((height, 5), (width, 2)))
-    rows, columns = y.clamp(0, height - 1), x.clamp(0, width - 1)
-    moved = source.index_select(2, rows).gather(3, columns.expand(source.shape))
-    return moved.masked_fill((rows != y)[:, None] | (columns != x), low)
+    down, right = max(min(down, height), -height), max(min(right, width), -width)
+    return torch.nn.functional.pad(source, (-right, right, -down, down), value=low)
 
 
 def images_of(groups: Iterable[Witnesses], value_range: Range) -> Iterator[Tensor]:
@@ -37,8 +36,9 @@ def images_of(groups: Iterable[Witnesses], value_range: Range) -> Iterator[Tenso
             continue
         if not shifts or not (source.is_floating_point() or source.dtype == torch.uint8):
             source = shares(source, value_range, warps.dtype) * (high - low) + low
-        for warp in warps:
-            if shifts:
-                yield _shifted(source, warp, scale_of(source, value_range)[0])[:, None]
-            else:
+        if shifts:
+            for down, right in zip(shifts[::2], shifts[1::2], strict=True):
+                yield _shifted(source, down=down, right=right, low=scale_of(source, value_range)[0])[:, None]
+        else:
+            for warp in warps:
                 yield reference.render(source, warp, source.shape[2], source.shape[3], low)[:, None]

@@ -70,6 +70,22 @@ def test_features_of_a_resnet_equal_the_formula(device, learning):
     torch.testing.assert_close(costs, (sum(means) / 2).sqrt().flatten(2) / 2, rtol=1e-3, atol=1e-5)
 
 
+def test_under_warps_a_witness_shows_the_edit_where_only_others_are_judged(device):
+    source, edited = torch.rand(2, 2, 3, 20, 24, device=device)
+    loss, roles = cw.FeatureDistance(small_network()), cw.grid(2)
+    auditor = cw.Auditor(cw.atlas.shifts([(0, 2), (3, 2), (0, 99)]), roles, loss, threshold=1)
+    edited[..., :2] = 0.5  # no shift knows these columns
+    free = torch.zeros(2, 20, 24, dtype=torch.bool, device=device)
+    free[..., :2] = True
+    lower = torch.cat([edited[..., :3, :], source.roll((3, 2), (2, 3))[..., 3:, :]], 2)
+    expected = cw.regional_costs(edited, torch.stack([source.roll(2, 3), lower], 1), roles, loss, free)
+    edited[..., :2] = torch.nan
+    for _ in range(2):
+        costs = auditor.costs(source, edited)
+        torch.testing.assert_close(costs[:, 0], expected[:, 0])
+        torch.testing.assert_close(costs[:, 1, 2:], expected[:, 1, 2:])  # the roles that it knows all rows of
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_free_mask_leaks_nothing_and_the_shift_is_found(device, name):
     source = torch.rand(2, 3, 20, 24, device=device)

@@ -146,7 +146,7 @@ class FittedEvaluator(RenderedEvaluator):
 
     def _each_cells(self, batch: PairBatch, scope: Scope, fit: Alignment | None, loss: Adaptive) -> Iterator[Tensor]:
         """The cell moments of the edit and each witness in turn."""
-        for images, own in self._witnesses(batch, scope, fit)[1]:
+        for images, own, *_ in self._witnesses(batch, scope, fit)[1]:
             for witness in images.unbind(1):
                 yield loss.cells(batch.edited, witness, keep=own.keep, value_range=self.settings.value_range)
 
@@ -182,7 +182,7 @@ class FittedEvaluator(RenderedEvaluator):
         batch = batch if found.free is None else batch._replace(free=found.free)
         scene = self._scene(batch, why.witness, batch.source[0], found.scope)
         groups = self._witnesses(batch, found.unwarped, found.fit)[1]
-        every = ((image, own.keep) for images, own in groups for image in images.unbind(1))
+        every = ((image, group.scope.keep) for group in groups for image in group.images.unbind(1))
         image, keep = next(islice(every, why.witness, None))
         excess = self._excess(batch, image, keep, why.witness)
         scene = scene._replace(excess=excess, expected=self._shown(image[0], keep), witness=why.witness)

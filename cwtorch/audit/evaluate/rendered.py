@@ -1,6 +1,6 @@
 """Audits whose witnesses are first made as images, a group at a time, for the loss to compare."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,15 +10,19 @@ from cwtorch.atlas.rendering import images_of
 from cwtorch.audit import images
 from cwtorch.audit.evaluate.base import Evaluator
 from cwtorch.audit.evaluate.batch import PairBatch
-from cwtorch.audit.evaluate.scope import of_witness
+from cwtorch.audit.evaluate.scope import of_any_witness, of_witness
 from cwtorch.audit.losses import WitnessGroup
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.verdict import reasons_of
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.memo import Memo
 from cwtorch_kernels.costs.op import role_costs
 from cwtorch_kernels.inputs import Comparison, Scope
 from cwtorch_kernels.select.op import Evidence
+
+KEPT_PIXELS = 1 << 22
+"""The witnesses' own scopes are kept between calls if they have no more pixels than this in all."""
 
 
 class RenderedEvaluator(Evaluator):
@@ -61,6 +65,7 @@ class RenderedEvaluator(Evaluator):
     def _scoped(self, groups: Iterable[Witnesses], scope: Scope, batch: PairBatch) -> Iterator[WitnessGroup]:
         """The atlas's groups, checked, and cut into single witnesses where each has pixels of its own."""
         edited, count, seen = batch.edited, len(self.atlas.names), 0
+        surroundings, scope_of = self._own_scopes(scope)
         for group in images_of(groups, self.settings.value_range):
             fits = group.dim() == 5 and (group.shape[0], *group.shape[2:]) == edited.shape
             if not fits or group.device != edited.device:
@@ -70,7 +75,19 @@ class RenderedEvaluator(Evaluator):
                 )
             for some in [group] if scope.known is None else group.split(1, 1):
                 if seen < count:
-                    yield WitnessGroup(some, of_witness(scope, seen))
+                    own, memo = scope_of(seen)
+                    yield WitnessGroup(some, own, surroundings, memo)
                 seen += some.shape[1]
         if seen != count:
             raise InputError(f"the atlas has {count} names, but gave {seen} witnesses. Yield one for each name.")
+
+    def _own_scopes(self, scope: Scope) -> tuple[Scope | None, Callable[[int], tuple[Scope, Memo | None]]]:
+        """`WitnessGroup.surroundings`, and a function that gives a witness's scope and memo."""
+        count = 1 if scope.known is None else len(scope.known)
+        is_same_each_call = self._unmasked is not None and scope is self._unmasked.scope
+        if not is_same_each_call or count * self.size[0] * self.size[1] > KEPT_PIXELS:
+            return of_any_witness(scope), lambda witness: (of_witness(scope, witness), None)
+        surroundings, kept = self._memo.get(
+            "own scopes", lambda: (of_any_witness(scope), [(of_witness(scope, q), Memo()) for q in range(count)])
+        )
+        return surroundings, lambda witness: kept[0 if scope.known is None else witness]

@@ -77,3 +77,15 @@ def of_witness(scope: Scope, witness: int) -> Scope:
     support, pixels = (each[:, witness, None].contiguous() for each in (scope.support, scope.pixels))
     keep = keep if scope.keep is None else keep & scope.keep
     return scope._replace(keep=keep, known=None, support=support, pixels=pixels)
+
+
+def of_any_witness(scope: Scope) -> Scope | None:
+    """A scope whose `keep` holds the pixels that some witness is judged on. None if all have the same pixels."""
+    if scope.known is None:
+        return None
+    height, width = scope.layout.members.shape[-2:]
+    first, end = scope.known.long().clamp(0, width).permute(2, 1, 0)
+    spans = (first < end).int()
+    edges = spans.new_zeros(height, width + 1).scatter_add(1, first, spans).scatter_add(1, end, -spans)
+    keep = edges.cumsum(1)[None, :, :width] > 0
+    return scope._replace(keep=keep if scope.keep is None else keep & scope.keep, known=None)

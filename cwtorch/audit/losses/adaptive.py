@@ -119,7 +119,7 @@ class Adaptive(Loss):
         """(B,Q,M,9+C), as `cwtorch_kernels/adaptive/reference.py` lays them out, with no scale applied."""
 
         def each_witness() -> Iterator[Tensor]:
-            for images, (layout, keep, _, support, _, _) in groups:
+            for images, (layout, keep, _, support, _, _), *_ in groups:
                 for witness in images.unbind(1):
                     tiles = tile_errors(self.cells(edited, witness, keep=keep, value_range=value_range))
                     side = 2 * self.cell_side(*edited.shape[2:])

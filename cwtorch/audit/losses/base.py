@@ -10,6 +10,7 @@ from cwtorch.atlas.base import Range
 from cwtorch.atlas.rendering import shares
 from cwtorch.checks import described
 from cwtorch.errors import InputError
+from cwtorch.memo import Memo
 from cwtorch_kernels.costs.op import role_costs, with_gradient
 from cwtorch_kernels.inputs import Comparison, Scope, Witnesses
 
@@ -24,6 +25,10 @@ class WitnessGroup(NamedTuple):
     """(B,q,C,H,W): uint8, or numbers in the value range."""
     scope: Scope
     """Its `keep` holds those pixels, and it has no `known`."""
+    surroundings: Scope | None = None
+    """Where each witness has pixels of its own, one scope for all groups, which keeps those that any is judged on."""
+    memo: Memo | None = None
+    """If the scope will serve later calls too, a place for what follows from it alone."""
 
 
 class Loss:
@@ -69,7 +74,7 @@ class Loss:
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         """The costs (B,Q,M) of all witnesses, differentiable. A witness with a negative error has negative costs."""
         tables = []
-        for images, scope in groups:
+        for images, scope, *_ in groups:
             edit, edit_holes = prepared(edited, scope.keep, value_range, scope.support.dtype)
             witnesses, holes = prepared(images, scope.keep, value_range, scope.support.dtype)
             with torch.autocast(edited.device.type, enabled=False):
@@ -83,7 +88,7 @@ class Loss:
             audited = errors.detach() if scope.keep is None else torch.where(scope.keep[:, None], errors.detach(), 0)
             negative = audited.amin((2, 3))[:, :, None] < -ROUNDING
             tables.append(torch.where(negative, -1, role_means(errors, scope)))
-        return torch.cat(tables, 1)
+        return joined(tables)
 
     def calibration(self) -> list[float]:
         """The numbers that a calibration has set in the loss itself, which a checkpoint keeps with the threshold."""
@@ -100,15 +105,18 @@ class Loss:
         return {"name": self.name}, {}
 
 
-def prepared(images: Tensor, keep: Tensor | None, value_range: Range, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Fresh images (B,...,C,H,W) from 0 to 1, grey outside `keep`; and a map (B,...,H,W) of 0, with NaN at their holes.
+def prepared(
+    images: Tensor, keep: Tensor | None, value_range: Range, dtype: torch.dtype, *, outside: Tensor | float = 0.5
+) -> tuple[Tensor, Tensor]:
+    """Fresh images (B,...,C,H,W) from 0 to 1; and a map (B,...,H,W) of 0, with NaN at their holes.
 
-    A hole is a value that is not finite. It is set to 0, so that gradients stay finite, and no loss can hide it.
+    Pixels that are not in `keep` show `outside`, which is grey by default. A hole is a value that is not finite. It is
+    set to 0, so that gradients stay finite, and no loss can hide it.
     """
     images = shares(images, value_range, dtype)
     if keep is not None:
-        images = torch.where(keep[:, None] if images.dim() == 4 else keep[:, None, None], images, 0.5)
-    return images.nan_to_num(0, 0, 0), (images.detach() * 0).sum(-3)
+        images = torch.where(keep[:, None] if images.dim() == 4 else keep[:, None, None], images, outside)
+    return images.nan_to_num(0, 0, 0), images.detach().sum(-3) * 0
 
 
 def pooled(errors: Tensor, scope: Scope, kernel: str) -> Tensor:
@@ -121,3 +129,8 @@ def pooled(errors: Tensor, scope: Scope, kernel: str) -> Tensor:
 def role_means(errors: Tensor, scope: Scope) -> Tensor:
     """Each role's mean (B,Q,M) of errors (B,Q,H,W)."""
     return pooled(errors[:, :, None], scope, "mae")
+
+
+def joined(tables: list[Tensor]) -> Tensor:
+    """The groups' costs (B,q,M) as one table."""
+    return tables[0] if len(tables) == 1 else torch.cat(tables, 1)

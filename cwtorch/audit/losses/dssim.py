@@ -1,6 +1,7 @@
 """Structural dissimilarity as a loss."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from cwtorch.atlas.base import Range
 from cwtorch.atlas.rendering import scale_of
-from cwtorch.audit.losses.base import Loss, WitnessGroup, role_means
+from cwtorch.audit.losses.base import Loss, WitnessGroup, joined, role_means
 from cwtorch_kernels.inputs import Scope
 from cwtorch_kernels.ssim.op import dissimilarity
 from cwtorch_kernels.ssim.reference import blur
@@ -25,12 +26,13 @@ class Dissimilarity(Loss):
 
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         tables, last_scope = [], None
-        for images, scope in groups:
+        for images, scope, _, memo in groups:
             if scope is not last_scope:
-                norms, last_scope = _window_norms(scope, *edited.shape[2:]), scope
+                build, last_scope = partial(_window_norms, scope, *edited.shape[2:]), scope
+                norms = build() if memo is None else memo.get("window norms", build)
             levels = *scale_of(edited, value_range), *scale_of(images, value_range)
             tables.append(role_means(dissimilarity(edited, images, norms=norms, levels=levels), scope))
-        return torch.cat(tables, 1)
+        return joined(tables)
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:
         return self.name, {}

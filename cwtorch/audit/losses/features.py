@@ -12,14 +12,18 @@ from torch.nn.functional import interpolate
 
 from cwtorch.atlas.base import Range
 from cwtorch.audit.losses import backbones
-from cwtorch.audit.losses.base import Loss, WitnessGroup, prepared, role_means
+from cwtorch.audit.losses.base import Loss, WitnessGroup, joined, prepared, role_means
 from cwtorch.checks import described, names_of, number
 from cwtorch.errors import InputError
 from cwtorch.io import storage
+from cwtorch.memo import Memo
 from cwtorch_kernels.costs.reference import root
+from cwtorch_kernels.dispatch import eager, recorded
 from cwtorch_kernels.features.op import feature_distance
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+POOLED_AT_ONCE = 8
+"""Witnesses whose maps of distances are held, and then pooled together."""
 
 
 def _frozen(module: torch.nn.Module) -> torch.nn.Module:
@@ -64,8 +68,9 @@ class FeatureDistance(Loss):
     """A loss: the distance between the feature maps that a frozen module gives for the edit and for the witness.
 
     Feature vectors are scaled to length 1 at each place. A role's cost is half the root mean square of their
-    distance, over its pixels and over the layers, so it lies in [0, 1]. Pixels that are not audited are painted grey
-    in both images first, so they change nothing.
+    distance, over its pixels and over the layers, so it lies in [0, 1]. Pixels that no witness is judged on are
+    painted grey in both images first, so they change nothing. Where only some warps know a pixel, the others show the
+    edit there, so the edit passes through the network once.
 
     Args:
         backbone: any module that takes (B,C,H,W). It is copied, so later training or `.half()` has no effect. Or the
@@ -122,7 +127,7 @@ class FeatureDistance(Loss):
         self._weights = (
             storage.fingerprint({}, module.state_dict()) if adapter is None else backbones.weights_hash(adapter)
         )
-        self._modules = _by_device(module)
+        self._modules, self._memo = _by_device(module), Memo()
         self._channels_last = None if adapter is None else [False] * len(adapter.indices)
 
     def __repr__(self) -> str:
@@ -136,36 +141,49 @@ class FeatureDistance(Loss):
         return {**vars(self), "_modules": next(iter(self._modules.values()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _modules=_by_device(_frozen(state["_modules"])))
+        vars(self).update(state, _modules=_by_device(_frozen(state["_modules"])), _memo=Memo())
 
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
-        tables, last_scope = [], None
-        for images, scope in groups:
-            if scope is not last_scope:
-                (own, own_holes), last_scope = self._features(edited, scope.keep, value_range), scope
-            for witness in images.unbind(1):
-                theirs, holes = self._features(witness, scope.keep, value_range)
-                layers = [feature_distance(*pair)[:, None] for pair in zip(own, theirs, strict=True)]
+        tables, last_shown = [], None
+        for images, scope, surroundings, _ in groups:
+            shown = scope if surroundings is None else surroundings
+            if shown is not last_shown:
+                edit, edit_holes = prepared(edited, shown.keep, value_range, torch.float32)
+                own, last_shown = self._features(edit), shown
+            for witnesses in images.split(POOLED_AT_ONCE, 1):
+                distances, holes = [], []
+                for witness in witnesses.unbind(1):
+                    image, its_holes = prepared(witness, scope.keep, value_range, torch.float32, outside=edit)
+                    distances.append(list(map(feature_distance, own, self._features(image))))
+                    holes.append(its_holes)
+                layers = [torch.stack(layer, 1) for layer in zip(*distances, strict=True)]
                 total = reduce(lambda coarse, fine: _stretched(coarse, fine.shape[2:]) + fine, layers) / len(layers)
-                errors = _stretched(total.to(scope.support.dtype), edited.shape[2:]) + (own_holes + holes)[:, None]
-                tables.append(role_means(errors, scope))
-        return root(torch.cat(tables, 1))
+                errors = _stretched(total.to(scope.support.dtype), edited.shape[2:])
+                tables.append(role_means(errors + (torch.stack(holes, 1) + edit_holes[:, None]), scope))
+        squares = joined(tables)
+        return squares.sqrt() if eager() and not recorded(squares) else root(squares)  # the first is one launch
 
-    def _features(self, images: Tensor, keep: Tensor | None, value_range: Range) -> tuple[list[Tensor], Tensor]:
-        """The maps (B,C,H,W), coarsest first; and NaN at the pixels that are not finite."""
+    def _normalised(self, images: Tensor) -> Tensor:
         if len(self.mean) not in (1, images.shape[1]) and images.shape[1] != 1:
             raise InputError(
                 f"the images have {images.shape[1]} channels, and mean has {len(self.mean)}. Make them agree."
             )
-        images, holes = prepared(images, keep, value_range, torch.float32)
-        planes = images.expand(-1, len(self.mean), -1, -1).unbind(1) if len(self.mean) > 1 else [images]
-        scaled = [(plane - mean) / std for plane, mean, std in zip(planes, self.mean, self.std, strict=True)]
-        images = torch.stack(scaled, 1) if len(scaled) > 1 else scaled[0]
+
+        def constants() -> tuple[Tensor, ...]:
+            mean, std = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (self.mean, self.std))
+            return torch.stack([-mean / std, 1 / std]).float().to(images.device)[..., None, None].unbind()
+
+        offsets, gains = self._memo.get(images.device, constants)
+        return torch.addcmul(offsets, images, gains).contiguous()
+
+    def _features(self, images: Tensor) -> list[Tensor]:
+        """The maps (B,C,H,W) of images from 0 to 1, coarsest first."""
+        images = self._normalised(images)
         maps = self._run(images)
         if self._channels_last is None:
             self._channels_last = self._find_channels_last(images, maps)
         maps = [each.movedim(3, 1) if last else each for each, last in zip(maps, self._channels_last, strict=True)]
-        return sorted((each.float() for each in maps), key=lambda each: each.shape[2] * each.shape[3]), holes
+        return sorted((each.float() for each in maps), key=lambda each: each.shape[2] * each.shape[3])
 
     def _run(self, images: Tensor) -> list[Tensor]:
         if images.device not in self._modules:

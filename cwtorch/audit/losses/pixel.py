@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Range
 from cwtorch.audit.images import levels
-from cwtorch.audit.losses.base import Loss, WitnessGroup
+from cwtorch.audit.losses.base import Loss, WitnessGroup, joined
 from cwtorch_kernels.costs.op import role_costs, with_gradient
 from cwtorch_kernels.inputs import Comparison, Witnesses
 
@@ -28,10 +27,10 @@ class PixelLoss(Loss):
 
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         tables = []
-        for images, scope in groups:
+        for images, scope, *_ in groups:
             comparison = Comparison(edited, Witnesses(images), scope, self.kernel, levels(edited, images, value_range))
             tables.append(with_gradient(comparison, role_costs(comparison)))
-        return torch.cat(tables, 1)
+        return joined(tables)
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:
         return self.name, {}

@@ -30,7 +30,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [.]
+          paths: [., kernels]
           options:
             allow_inspection: false # read the source, and import no torch
             extensions: [docs/hooks.py]

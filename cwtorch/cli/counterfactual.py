@@ -33,9 +33,10 @@ def counterfactual(
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
     from cwtorch.bounds.report import parse_relation
     from cwtorch.checks import choice
+    from cwtorch.cli import counterfactual_report as report
     from cwtorch.io import tables
     from cwtorch.io.outputs import check_output, is_figure, save_figure, saved
-    from cwtorch.scm import CausalModel, report, saving
+    from cwtorch.scm import CausalModel, saving
     from cwtorch.scm.spec import read_spec
 
     for path, suffixes in (out, (".csv", ".parquet")), (plot, (".png", ".svg", ".pdf")):

@@ -5,6 +5,7 @@ import re
 _OPTIONS = {
     r"\b(restart|partial|resize|shared)=True\b(?! in Python)": r"--\1",
     r"\btrust_ids=True\b": "--trust-ids",
+    r"\bmissing=[\"']drop[\"']": "--drop-missing",
     r'\bcolumns=\{"(\w+)": "(\w+)"\}': r"--column \1=\2",
     r"\bcolumns=(?= )": "--column",
     r"(?<=as in )value_range=\(([\d.]+), ([\d.]+)\)": r"--value-range \1 \2",

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 from cwtorch.lazy import load_on_use
 
 if TYPE_CHECKING:
-    from cwtorch.scm.answers import Answer, ContinuousAnswer, DiscreteAnswer
+    from cwtorch.scm.answers import CausalAnswer, ContinuousAnswer, DiscreteAnswer
     from cwtorch.scm.model import CausalModel
     from cwtorch.scm.nodes import Binary, Continuous, Nominal, Ordinal, Root
 else:
     __getattr__, __dir__ = load_on_use(__name__)
 
 __all__ = [
-    "Answer",
     "Binary",
+    "CausalAnswer",
     "CausalModel",
     "Continuous",
     "ContinuousAnswer",

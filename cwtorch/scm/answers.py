@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.scm.columns import Column, Levels, listed
+from cwtorch.scm.columns import Column, Levels
+from cwtorch.wording import first_few
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +73,7 @@ class UnknownNodeError(InputError, KeyError):
 
 
 @dataclass(frozen=True, eq=False)
-class Answer(Mapping[str, Any]):
+class CausalAnswer(Mapping[str, Any]):
     """Maps each node to its `DiscreteAnswer` or `ContinuousAnswer`.
 
     Attributes:
@@ -93,7 +94,7 @@ class Answer(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._nodes:
-            raise UnknownNodeError(f"{name!r} is not in this answer. Ask for one of {listed(list(self))}.")
+            raise UnknownNodeError(f"{name!r} is not in this answer. Ask for one of {first_few(list(self), 12)}.")
         return self._nodes[name]
 
     def __iter__(self) -> Iterator[str]:

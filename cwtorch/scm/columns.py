@@ -14,7 +14,8 @@ from torch import Tensor
 
 from cwtorch.errors import InputError
 from cwtorch.io import tables
-from cwtorch.io.labels import key
+from cwtorch.io.labels import match, number, spelling
+from cwtorch.wording import first_few
 
 MAX_LEVELS = 100
 MARGIN = 0.1
@@ -73,15 +74,11 @@ class Levels:
         """Class numbers. A cell matches its own label, or else the one that only differs in spelling."""
         cells = tables.column(table, name)
         codes, found = pd.factorize(cells)
-        exact = {label: k for k, label in enumerate(self.labels)}
-        spellings = [_spelling(label) for label in self.labels]
-        loose = {text: k for k, text in enumerate(spellings) if spellings.count(text) == 1}
-        known = [exact[label] if label in exact else loose.get(_spelling(label), -1) for label in found]
-        numbers = np.array([*known, -1], dtype=np.int64)[codes]
+        numbers = np.array([*match(found, self.labels), -1], dtype=np.int64)[codes]
         if (bad := numbers < 0).any():
             raise InputError(
                 f"column {name!r}, {tables.some_rows(cells[bad])}: not among its levels "
-                f"{listed(self.labels)}. Correct the value, or declare that level and fit again."
+                f"{first_few(self.labels, 12)}. Correct the value, or declare that level and fit again."
             )
         return numbers
 
@@ -109,7 +106,7 @@ def declared_levels(levels: Any) -> tuple[Hashable, ...] | None:
     labels = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
     plain = all(isinstance(label, Hashable) and pd.isna([label]).sum() == 0 for label in labels)
     if not plain or not 0 < len(set(labels)) == len(labels) <= MAX_LEVELS:
-        raise InputError(f"levels is {listed(labels)}. List each level once, and at most {MAX_LEVELS}.")
+        raise InputError(f"levels is {first_few(labels, 12)}. List each level once, and at most {MAX_LEVELS}.")
     return labels
 
 
@@ -120,11 +117,11 @@ def found_levels(table: pd.DataFrame, name: str, ordered: bool) -> tuple[Hashabl
         labels = list(stored)
     elif isinstance(cells.dtype, pd.CategoricalDtype) and (cells.dtype.ordered or not ordered):
         labels = cells.dtype.categories.tolist()
-    elif (labels := cells.drop_duplicates().tolist()) and all(map(is_number, labels)):
-        labels.sort(key=_spelling)
+    elif (labels := cells.drop_duplicates().tolist()) and None not in map(number, labels):
+        labels.sort(key=lambda label: number(label) or 0.0)
     elif ordered:
         raise InputError(
-            f"the ordinal column {name!r} holds {listed(labels)}, which have no order. "
+            f"the ordinal column {name!r} holds {first_few(labels, 12)}, which have no order. "
             "Declare its levels, from lowest to highest."
         )
     else:
@@ -135,10 +132,10 @@ def found_levels(table: pd.DataFrame, name: str, ordered: bool) -> tuple[Hashabl
             f"column {name!r} has {len(labels):,} levels, and the limit is {MAX_LEVELS}. "
             "Group them, or declare the node continuous."
         )
-    spellings = [_spelling(label.rstrip(".,;:") if isinstance(label, str) else label) for label in labels]
+    spellings = [spelling(label.rstrip(".,;:") if isinstance(label, str) else label) for label in labels]
     if alike := [label for label, text in zip(labels, spellings, strict=True) if spellings.count(text) > 1]:
         raise InputError(
-            f"column {name!r} has the labels {listed(alike)}, which differ only in spelling. "
+            f"column {name!r} has the labels {first_few(alike, 12)}, which differ only in spelling. "
             "Declare its levels: list one spelling to merge them, or each to keep them apart."
         )
     return tuple(labels)
@@ -153,21 +150,3 @@ def absent(table: pd.DataFrame, name: str, labels: Sequence[Hashable] | None) ->
     distinct = pd.Series(np.asarray(found, dtype=object))
     empty = tables.missing(distinct) & ~distinct.isin(labels or ()).to_numpy()
     return np.append(empty, True)[codes]
-
-
-def is_number(label: Hashable) -> bool:
-    return isinstance(_spelling(label), float)
-
-
-def listed(labels: Sequence[Any]) -> str:
-    return ", ".join(repr(label)[:40] for label in labels[:12]) + (", ..." if len(labels) > 12 else "")
-
-
-def _spelling(label: Hashable) -> Any:
-    """What two spellings of a label share: `Some` and `some`, `5` and `"5.0"`, or True, `"TRUE"` and 1."""
-    text = key(label)
-    try:
-        number = float({"false": "0", "true": "1"}.get(text, text).replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return text
-    return number if math.isfinite(number) else text

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cwtorch import states
+from cwtorch import devices, states
 from cwtorch.errors import InputError
-from cwtorch.scm import _checks
+from cwtorch.scm import arguments
 from cwtorch.scm.noise import abduct_gumbel, abduct_normal, abduct_uniform
 
 __all__ = ["abduct_gumbel", "abduct_normal", "abduct_uniform", "comonotone", "gumbel_max", "independent"]
 
 
+@arguments.needs_float64
 def gumbel_max(p: Any, q: Any) -> Tensor:
     """The law of (argmax log p + G, argmax log q + G), for one vector G of standard Gumbel noise.
 
@@ -41,6 +42,7 @@ def gumbel_max(p: Any, q: Any) -> Tensor:
     return torch.mul(p[..., None], move + torch.diag_embed(stay))
 
 
+@arguments.needs_float64
 def comonotone(p: Any, q: Any) -> Tensor:
     """The law of two ordered classes that one noise value selects, each through its own thresholds.
 
@@ -71,6 +73,7 @@ def comonotone(p: Any, q: Any) -> Tensor:
     return joint + (cells - cells.detach())
 
 
+@arguments.needs_float64
 def independent(p: Any, q: Any) -> Tensor:
     """The law of two classes drawn with unrelated noise: the outer product.
 
@@ -81,7 +84,7 @@ def independent(p: Any, q: Any) -> Tensor:
     return torch.mul(p[..., :, None], q[..., None, :])
 
 
-class Race(NamedTuple):
+class RaceTerms(NamedTuple):
     """Given class i, Gumbel-max stays with chance stayᵢ and moves to j with chance qⱼ (reachⱼ − reachᵢ)₊."""
 
     stay: Tensor
@@ -89,7 +92,7 @@ class Race(NamedTuple):
     order: Tensor
 
 
-def race(p: Tensor, q: Tensor) -> Race:
+def race(p: Tensor, q: Tensor) -> RaceTerms:
     """The terms of `gumbel_max` for (C,...) laws, classes first, and the order of the classes by ratio.
 
     Substituting u = t / (1 + t) leaves the integral as it was, with S(u) = Σₖ max(u·pₖ, (1 − u)·qₖ). That
@@ -106,18 +109,17 @@ def race(p: Tensor, q: Tensor) -> Race:
     heights = (passed[-1] - passed).lerp_(p.gather(0, order).cumsum_(0), knots)
     pieces = knots.diff(dim=0).div_(heights[:-1]).div_(heights[1:])
     reach = torch.zeros_like(q).scatter_(0, order[1:], pieces.cumsum_(0))
-    return Race(torch.empty_like(q).scatter_(0, order, knots / heights), reach, order)
+    return RaceTerms(torch.empty_like(q).scatter_(0, order, knots / heights), reach, order)
 
 
 def _pair(p: Any, q: Any) -> tuple[Tensor, Tensor]:
     if states.is_labelled(p) or states.is_labelled(q):
         states.same_scale({"p": p, "q": q})
         p, q = states.laws({"p": p, "q": q})
-    p, q = _checks.law("p", p, like=q), _checks.law("q", q, like=p)
+    p, q = arguments.law("p", p, like=q), arguments.law("q", q, like=p)
     if p.shape[-1] != q.shape[-1]:
         raise InputError(f"p has {p.shape[-1]} classes and q has {q.shape[-1]}. Pass laws on the same ones.")
-    if p.device != q.device:
-        raise InputError(f"p is on {p.device} and q on {q.device}. Move them to one device.")
-    shape = (*_checks.broadcast(p=p.shape[:-1], q=q.shape[:-1]), p.shape[-1])
+    devices.same_device(p=p, q=q)
+    shape = (*arguments.broadcast(p=p.shape[:-1], q=q.shape[:-1]), p.shape[-1])
     dtype = torch.promote_types(p.dtype, q.dtype)
     return p.to(dtype).expand(shape), q.to(dtype).expand(shape)

@@ -127,7 +127,7 @@ class Threshold(Discrete):
 
 
 @dataclass(frozen=True)
-class Race(Discrete):
+class GumbelMax(Discrete):
     """The class is argmax log p(x) + Gumbel noise. Scores are p, from a softmax or from a process per class."""
 
     def scores(self, x: Tensor, normals: Tensor) -> Tensor:

@@ -14,15 +14,17 @@ from cwtorch import checks
 from cwtorch.bounds import Relation
 from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
+from cwtorch.devices import float64_device, usable_device
 from cwtorch.errors import InputError
 from cwtorch.io import tables
 from cwtorch.io.outputs import PathLike
-from cwtorch.scm import _checks, saving
-from cwtorch.scm.answers import Answer, certain
-from cwtorch.scm.columns import Levels, Numbers, absent, listed
+from cwtorch.scm import saving
+from cwtorch.scm.answers import CausalAnswer, certain
+from cwtorch.scm.columns import Levels, Numbers, absent
 from cwtorch.scm.mechanisms import Mechanism
 from cwtorch.scm.nodes import KINDS, Node, Root
-from cwtorch.scm.propagation import Fitted, Query
+from cwtorch.scm.propagation import FittedGraph, Propagation
+from cwtorch.wording import first_few
 
 DRAWS = 64
 MAX_DRAWS = 65_536
@@ -33,7 +35,7 @@ class CausalModel:
 
     Args:
         nodes: maps each column's name to a `Root`, `Continuous`, `Binary`, `Nominal` or `Ordinal`.
-        device: where to fit and answer.
+        device: where to fit and answer. One without float64, such as Apple's MPS, gives way to the CPU.
 
     >>> from cwtorch import scm
     >>> dose = np.linspace(0, 3, 60)
@@ -61,8 +63,8 @@ class CausalModel:
         except graphlib.CycleError as error:
             cycle = " -> ".join(map(repr, error.args[1]))
             raise InputError(f"the graph has the cycle {cycle}. Remove one of those parents.") from error
-        self.device = _checks.device(device)
-        self._fitted: Fitted | None = None
+        self.device = float64_device(usable_device(device))
+        self._fitted: FittedGraph | None = None
 
     def fit(self, table: pd.DataFrame, *, missing: str = "error") -> Self:
         """Fit every mechanism by marginal likelihood. The result does not depend on any seed.
@@ -85,7 +87,7 @@ class CausalModel:
                         mechanisms[name] = node.fit(parents, columns[name], values[name])
                     except InputError as error:
                         raise InputError(f"node {name!r}: {error}") from error
-        self._fitted = Fitted(self.nodes, columns, mechanisms)
+        self._fitted = FittedGraph(self.nodes, columns, mechanisms)
         return self
 
     def counterfactual(
@@ -98,7 +100,7 @@ class CausalModel:
         draws: int = DRAWS,
         level: float = 0.95,
         missing: str = "error",
-    ) -> Answer:
+    ) -> CausalAnswer:
         """What each row's nodes would have been under `do`, given what they were.
 
         Args:
@@ -111,7 +113,7 @@ class CausalModel:
         """
         relations = self._relations({} if relations is None else relations, self._names(do))
         targets = self.fitted.descendants(set(do)) | set(relations)
-        query = Query(self.fitted, "counterfactual", targets, relations, *_sampling(draws, seed, level))
+        query = Propagation(self.fitted, "counterfactual", targets, relations, *_sampling(draws, seed, level))
         return self._answer(query, rows, self.nodes, do, missing)
 
     def interventional(
@@ -123,20 +125,20 @@ class CausalModel:
         draws: int = DRAWS,
         level: float = 0.95,
         missing: str = "error",
-    ) -> Answer:
+    ) -> CausalAnswer:
         """The law under `do` for new units that share a row's values of all that `do` cannot affect.
 
         Only those columns are read. Arguments are as for `counterfactual`.
         """
         targets = self.fitted.descendants(self._names(do))
-        query = Query(self.fitted, "interventional", targets, {}, *_sampling(draws, seed, level))
+        query = Propagation(self.fitted, "interventional", targets, {}, *_sampling(draws, seed, level))
         return self._answer(query, rows, [n for n in self.nodes if n not in {*do, *targets}], do, missing)
 
     def observational(
         self, rows: pd.DataFrame, *, seed: int = 0, draws: int = DRAWS, level: float = 0.95, missing: str = "error"
-    ) -> Answer:
+    ) -> CausalAnswer:
         """Each node's law given its observed parents. Only parents' columns are read."""
-        query = Query(self.fitted, "observational", set(self.mechanisms), {}, *_sampling(draws, seed, level))
+        query = Propagation(self.fitted, "observational", set(self.mechanisms), {}, *_sampling(draws, seed, level))
         parents = {parent for node in self.nodes.values() for parent in node.parents}
         return self._answer(query, rows, [n for n in self.nodes if n in parents] or self.nodes, {}, missing)
 
@@ -161,7 +163,7 @@ class CausalModel:
         return pd.DataFrame(lines)
 
     @property
-    def fitted(self) -> Fitted:
+    def fitted(self) -> FittedGraph:
         if self._fitted is None:
             raise InputError("this model is not fitted. Call fit(table) first.")
         return self._fitted
@@ -186,12 +188,14 @@ class CausalModel:
         Raises:
             InputError: the file is damaged, or such a kernel is missing or differs from the one fitted.
         """
-        fitted = saving.load(path, _checks.device(device), kernels or {})
+        fitted = saving.load(path, float64_device(usable_device(device)), kernels or {})
         model = cls(fitted.nodes, device)
         model._fitted = fitted
         return model
 
-    def _answer(self, query: Query, rows: Any, names: Iterable[str], do: Mapping[str, Any], missing: str) -> Answer:
+    def _answer(
+        self, query: Propagation, rows: Any, names: Iterable[str], do: Mapping[str, Any], missing: str
+    ) -> CausalAnswer:
         columns = self.fitted.columns
         kept = _complete(rows, {name: getattr(columns[name], "labels", None) for name in names}, missing)
         settings = {name: self._setting(name, value, rows.index, kept) for name, value in do.items()}
@@ -202,7 +206,7 @@ class CausalModel:
         nodes |= query.run(facts, settings)
         nodes = {name: nodes[name] for name in self.nodes if name in nodes}
         caveats = [f"{name}: {each.caveat}" for name, each in query.relations.items() if each.caveat]
-        return Answer(query.kind, rows.index, query.targets, query.level, caveats, nodes, facts)
+        return CausalAnswer(query.kind, rows.index, query.targets, query.level, caveats, nodes, facts)
 
     def _setting(self, name: str, value: Any, index: "pd.Index[Any]", kept: Any) -> Tensor:
         """(N,) the values that `do` gives a node in the rows that are kept."""
@@ -222,7 +226,7 @@ class CausalModel:
         except InputError as error:
             if cells.ndim:
                 raise InputError(f"do[{name!r}]: {error}") from error
-            wanted = f"one of {listed(column.labels)}" if isinstance(column, Levels) else "a finite number"
+            wanted = f"one of {first_few(column.labels, 12)}" if isinstance(column, Levels) else "a finite number"
             raise InputError(f"do sets {name!r} to {value!r}. Pass {wanted}.") from error
         return self._tensor(values).expand(int(kept.sum())).contiguous()
 
@@ -230,7 +234,7 @@ class CausalModel:
         if not isinstance(do, Mapping):
             raise InputError(f"do is {checks.described(do)}. Pass a dict from nodes to their new values.")
         if unknown := [name for name in do if name not in self.nodes]:
-            raise InputError(f"do names {unknown[0]!r}, which is no node. Choose from {listed(list(self.nodes))}.")
+            raise InputError(f"do names {unknown[0]!r}, which is no node. Choose from {first_few(self.nodes, 12)}.")
         return set(do)
 
     def _relations(self, relations: Any, do: set[str]) -> dict[str, Relation]:
@@ -265,7 +269,7 @@ def _complete(table: Any, levels: Mapping[str, Any], missing: str) -> np.typing.
         if missing == "error" and empty.any():
             raise InputError(
                 f"column {name!r}, {tables.some_rows(tables.column(table, name)[empty])}: missing. "
-                "Fill the cells, or drop such rows with missing='drop' (--drop-missing in a command)."
+                "Fill the cells, or drop such rows with missing='drop'."
             )
         kept &= ~empty
     if not kept.any():

@@ -17,12 +17,13 @@ from cwtorch.bounds.inputs import probability
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch.io import tables
-from cwtorch.io.labels import key
-from cwtorch.scm import _checks, columns, mechanisms
+from cwtorch.io.labels import key, number
+from cwtorch.scm import arguments, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import kernels, likelihoods
 from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.gp.search import Search
+from cwtorch.wording import first_few
 
 MAX_SOFTMAX_LEVELS = 20
 
@@ -58,7 +59,7 @@ class Root:
         except InputError as error:
             # One number among the texts makes the others typing errors, not levels.
             texts = cells.drop_duplicates() if cells.dtype.kind in "OU" else [0]
-            if any(columns.is_number(text) and key(text) not in ("true", "false") for text in texts):
+            if any(number(text) is not None and key(text) not in ("true", "false") for text in texts):
                 raise InputError(f"{error} If they are labels, declare the root's levels.") from error
         return _levels(table, name, None, self.ordered)
 
@@ -189,7 +190,7 @@ class Binary(_Discrete):
     def column(self, table: pd.DataFrame, name: str) -> Levels:
         column = super().column(table, name)
         if len(column.labels) > 2:
-            found = columns.listed(column.labels)
+            found = first_few(column.labels, 12)
             raise InputError(f"the binary column {name!r} has levels {found}. Declare it nominal or ordinal.")
         return column
 
@@ -223,8 +224,8 @@ class Nominal(_Discrete):
             raise InputError(f"softmax takes {MAX_SOFTMAX_LEVELS} levels, not {count}. Use one-vs-rest.")
         return [(likelihoods.Softmax(count), y)]
 
-    def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Race:
-        return mechanisms.Race(posteriors)
+    def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.GumbelMax:
+        return mechanisms.GumbelMax(posteriors)
 
     def fits(self, column: Any) -> list[Hashable]:
         return list(column.labels) if self.method == "one-vs-rest" else [None]
@@ -244,7 +245,8 @@ class Ordinal(_Discrete):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.cutpoints is not None:
-            cuts = _checks.tensor("cutpoints", self.cutpoints)
+            given = self.cutpoints.tolist() if isinstance(self.cutpoints, Tensor) else self.cutpoints
+            cuts = arguments.tensor("cutpoints", given)
             if cuts.ndim != 1 or not cuts.isfinite().all() or any(a >= b for a, b in pairwise(cuts)):
                 raise InputError(f"cutpoints is {self.cutpoints!r}. Pass a list of increasing numbers.")
             self.cutpoints = tuple(cuts.tolist())

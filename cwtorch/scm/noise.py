@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.special import log_ndtr
 
-from cwtorch import states
+from cwtorch import devices, states
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
-from cwtorch.scm import _checks
+from cwtorch.scm import arguments
 
 
+@arguments.needs_float64
 def abduct_uniform(p: Any, observed: Any, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
     """Uniform noise U given Y = 1[U < p]: uniform on [0, p) for Y = 1, and on [p, 1) for Y = 0.
 
@@ -31,7 +32,7 @@ def abduct_uniform(p: Any, observed: Any, draws: int = 1, generator: torch.Gener
         InputError: `p` is no probability, or the observed class has none.
     """
     p, observed = states.same_rows({"p": p, "observed": observed})
-    p = _checks.tensor("p", p, like=observed)
+    p = arguments.tensor("p", p, like=observed)
     p = p.to(torch.promote_types(p.dtype, torch.float32))
     if not ((p >= 0) & (p <= 1)).all():
         raise InputError("p has entries outside [0, 1]. Pass the probability of class 1.")
@@ -41,6 +42,7 @@ def abduct_uniform(p: Any, observed: Any, draws: int = 1, generator: torch.Gener
     return torch.minimum(noise, _just_below(upper))
 
 
+@arguments.needs_float64
 def abduct_gumbel(p: Any, observed: Any, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
     """Gumbel noise G, (draws,...,C), given Y = argmax log p + G, drawn from the top down.
 
@@ -61,7 +63,7 @@ def abduct_gumbel(p: Any, observed: Any, draws: int = 1, generator: torch.Genera
     if getattr(p, "ndim", 1) == 2:
         p, observed = states.same_rows({"p": p, "observed": observed})
     (p,) = states.laws({"p": p})
-    p, observed = _possible(_checks.law("p", p, like=observed), observed)
+    p, observed = _possible(arguments.law("p", p, like=observed), observed)
     won = observed[..., None] == torch.arange(p.shape[-1], device=p.device)
     log_p = torch.where(p > 0, torch.where(p > 0, p, 1).double().log(), -math.inf)
     fresh = -_uniform(draws, p, generator).log().neg().log()
@@ -72,6 +74,7 @@ def abduct_gumbel(p: Any, observed: Any, draws: int = 1, generator: torch.Genera
     return noise.to(p.dtype)
 
 
+@arguments.needs_float64
 def abduct_normal(
     score: Any, cutpoints: Any, observed: Any, draws: int = 1, generator: torch.Generator | None = None
 ) -> Tensor:
@@ -95,13 +98,13 @@ def abduct_normal(
     score, observed = states.same_rows({"score": score, "observed": observed})
     if getattr(cutpoints, "ndim", 1) == 2:
         states.same_rows({"score": score, "observed": observed, "cutpoints": cutpoints}, align=False)
-    score = _checks.tensor("score", score, like=cutpoints)
+    score = arguments.tensor("score", score, like=cutpoints)
     dtype = torch.promote_types(score.dtype, torch.float32)
-    cuts = torch.atleast_1d(_checks.tensor("cutpoints", cutpoints, like=score))
+    cuts = torch.atleast_1d(arguments.tensor("cutpoints", cutpoints, like=score))
     if not score.isfinite().all() or cuts.isnan().any() or (cuts.diff(dim=-1) < 0).any():
         raise InputError("score is not finite, or cutpoints are not in order. Pass increasing numbers.")
-    observed = _checks.classes("observed", observed, cuts.shape[-1] + 1, score)
-    shape = _checks.broadcast(score=score.shape, cutpoints=cuts.shape[:-1], observed=observed.shape)
+    observed = arguments.classes("observed", observed, cuts.shape[-1] + 1, score)
+    shape = arguments.broadcast(score=score.shape, cutpoints=cuts.shape[:-1], observed=observed.shape)
     edges = pad(pad(cuts.double() - score[..., None], (1, 0), value=-math.inf), (0, 1), value=math.inf)
     edges = edges.expand(*shape, -1)
     lower, upper = (edges.gather(-1, observed.expand(shape)[..., None] + k)[..., 0] for k in (0, 1))
@@ -140,8 +143,8 @@ def _normal_quantile(log_p: Tensor) -> Tensor:
 
 
 def _possible(p: Tensor, observed: Any) -> tuple[Tensor, Tensor]:
-    observed = _checks.classes("observed", observed, p.shape[-1], p)
-    shape = _checks.broadcast(p=p.shape[:-1], observed=observed.shape)
+    observed = arguments.classes("observed", observed, p.shape[-1], p)
+    shape = arguments.broadcast(p=p.shape[:-1], observed=observed.shape)
     p, observed = p.expand(*shape, -1), observed.expand(shape)
     if (p.gather(-1, observed[..., None]) == 0).any():
         raise InputError("observed names a class of probability 0 under p. Pass a class that can occur.")
@@ -151,6 +154,9 @@ def _possible(p: Tensor, observed: Any) -> tuple[Tensor, Tensor]:
 def _uniform(draws: int, like: Tensor, generator: torch.Generator | None) -> Tensor:
     """(draws, *like.shape) on (0, 1), in 64 bits."""
     shape = (whole_number("draws", draws, 1), *like.shape)
+    if generator and devices.float64_device(generator.device) != generator.device:
+        seed = torch.randint(2**31, (), device=generator.device, generator=generator)
+        generator = torch.Generator().manual_seed(int(seed))
     device = generator.device if generator else like.device
     uniform = torch.rand(shape, dtype=torch.float64, device=device, generator=generator)
     return uniform.to(like.device).clamp_min(2.0**-54)

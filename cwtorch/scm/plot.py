@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.scm.answers import Answer, DiscreteAnswer
+from cwtorch.scm.answers import CausalAnswer, DiscreteAnswer
 
 
-def draw(answer: Answer, names: list[str], row: Hashable | None) -> Figure:
+def draw(answer: CausalAnswer, names: list[str], row: Hashable | None) -> Figure:
     rows = np.ones(len(answer.index), bool) if row is None else answer.index.isin([row])
     if not rows.any():
         raise InputError(f"row is {row!r}. Pass a label from the table's index, such as {answer.index[0]!r}.")

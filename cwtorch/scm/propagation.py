@@ -29,7 +29,7 @@ _OUTSIDE = 0.05
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedGraph:
     """A fitted graph. `mechanisms` is in topological order, and lacks the roots."""
 
     nodes: Mapping[str, Node]
@@ -54,7 +54,7 @@ class _Value:
     evidence: dict[str, Tensor] = field(default_factory=dict)
 
 
-class Query:
+class Propagation:
     """Answers for the nodes in `targets`.
 
     Args:
@@ -64,7 +64,7 @@ class Query:
 
     def __init__(
         self,
-        model: Fitted,
+        model: FittedGraph,
         kind: str,
         targets: set[str],
         relations: Mapping[str, Relation],
@@ -130,7 +130,7 @@ class Query:
 class _Step:
     """One node, for one block of rows, at each of the K configurations of its parents."""
 
-    def __init__(self, query: Query, name: str, facts: dict[str, Tensor], world: dict[str, _Value]) -> None:
+    def __init__(self, query: Propagation, name: str, facts: dict[str, Tensor], world: dict[str, _Value]) -> None:
         self.query, self.name, self.column = query, name, query.model.columns[name]
         names = query.model.nodes[name].parents
         parents, columns = [world[key] for key in names], [query.model.columns[key] for key in names]

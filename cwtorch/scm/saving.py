@@ -15,12 +15,12 @@ from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import kernels
 from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.nodes import KINDS, Node, Root
-from cwtorch.scm.propagation import Fitted
+from cwtorch.scm.propagation import FittedGraph
 
 FORMAT = storage.Format("causal model")
 
 
-def save(path: PathLike, model: Fitted) -> None:
+def save(path: PathLike, model: FittedGraph) -> None:
     entries = []
     tensors: dict[str, Tensor] = {}
     for k, (name, node) in enumerate(model.nodes.items()):
@@ -43,7 +43,7 @@ def save(path: PathLike, model: Fitted) -> None:
     storage.save(path, FORMAT, {"nodes": entries}, tensors)
 
 
-def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitted:
+def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> FittedGraph:
     config, tensors = storage.load(path, FORMAT)
     nodes: dict[str, Node] = {}
     columns: dict[str, Column] = {}
@@ -76,7 +76,7 @@ def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitt
                 raise mismatch
             posteriors.append(Posterior(kernel, **state))
         mechanisms[name] = node.mechanism(column, posteriors)  # type: ignore[arg-type]
-    return Fitted(nodes, columns, mechanisms)
+    return FittedGraph(nodes, columns, mechanisms)
 
 
 def _restored(kernel: Any, state: dict[str, Tensor], mismatch: InputError) -> kernels.Kernel:

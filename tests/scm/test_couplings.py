@@ -135,8 +135,8 @@ def test_uniform_noise_stays_on_its_side_of_the_threshold():
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
-        (couplings.gumbel_max, ([2.0, -1.0], [0.5, 0.5]), "p has a row.*softmax"),
-        (couplings.comonotone, ([0.5, 0.5], [0.5, float("nan")]), "q has a row"),
+        (couplings.gumbel_max, ([2.0, -1.0], [0.5, 0.5]), r"p\[1\] is -1.*softmax"),
+        (couplings.comonotone, ([0.5, 0.5], [0.5, float("nan")]), r"q\[1\] is nan"),
         (couplings.independent, ([0.5, 0.5], [1.0]), "2 classes and q has 1"),
         (couplings.gumbel_max, (torch.eye(2), torch.ones(3, 2) / 2), "broadcast"),
         (couplings.abduct_gumbel, ([1.0, 0.0], 1), "probability 0"),

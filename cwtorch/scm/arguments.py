@@ -1,13 +1,17 @@
 """Checks of the numbers that users pass to couplings, samplers and queries."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch import states
+from cwtorch import checks, devices, states
 from cwtorch.errors import InputError
+
+P = ParamSpec("P")
 
 
 def tensor(name: str, value: Any, like: Any = None) -> Tensor:
@@ -24,21 +28,7 @@ def tensor(name: str, value: Any, like: Any = None) -> Tensor:
 
 def law(name: str, value: Any, like: Any = None) -> Tensor:
     """(...,C) probabilities in at least 32 bits, with the rounding of their sums divided out."""
-    given = tensor(name, value, like)
-    if given.ndim == 0 or given.shape[-1] == 0:
-        raise InputError(f"{name} has shape {tuple(given.shape)}. Pass (..., classes) probabilities.")
-    p = given.to(torch.promote_types(given.dtype, torch.float32))
-    total = p.sum(-1, keepdim=True)
-    # Probabilities computed in 32 bits are often widened afterwards, so 64 bits earn no tighter slack.
-    slack = max(2 * torch.finfo(given.dtype).eps, 1e-5)
-    good = ((total - 1).abs() <= slack) & (p >= 0).all(-1, keepdim=True)
-    if not good.all():
-        bad = p.detach()[~good[..., 0]][0]
-        raise InputError(
-            f"{name} has a row with sum {float(bad.sum()):.6g} and least entry {float(bad.min()):.6g}. "
-            "Pass probabilities along the last axis; apply softmax to logits."
-        )
-    return p / total
+    return checks.probabilities(name, tensor(name, value, like)).values
 
 
 def classes(name: str, value: Any, count: int, like: Tensor) -> Tensor:
@@ -59,9 +49,20 @@ def broadcast(**shapes: torch.Size) -> torch.Size:
         raise InputError(f"of batch shapes, {found}. Pass shapes that broadcast.") from error
 
 
-def device(value: torch.device | str) -> torch.device:
-    """A device that can hold 64-bit floats."""
-    try:
-        return torch.empty(0, dtype=torch.float64, device=value).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"device is {value!r}, which cannot be used here. Pass 'cpu' or 'cuda'.") from error
+def needs_float64(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """For tensors on a device without float64, run `function` on the CPU and move its result back."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        given = (value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        home = next((device for device in given if devices.float64_device(device) != device), None)
+        if home is None:
+            return function(*args, **kwargs)
+
+        def moved(value: Any) -> Any:
+            return value.to(devices.CPU) if isinstance(value, Tensor) else value
+
+        result = function(*map(moved, args), **{name: moved(value) for name, value in kwargs.items()})
+        return devices.to_device(result, home)
+
+    return wrapper

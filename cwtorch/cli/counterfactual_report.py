@@ -5,15 +5,16 @@ from pathlib import Path
 import pandas as pd
 
 from cwtorch.bounds.report import printable
+from cwtorch.io.export import spreadsheet_cell
 from cwtorch.io.outputs import replacing
-from cwtorch.scm.answers import Answer, DiscreteAnswer
-from cwtorch.scm.columns import listed
+from cwtorch.scm.answers import CausalAnswer, DiscreteAnswer
+from cwtorch.wording import first_few
 
 _COLUMNS = {"row", "node", "level", "factual", "estimate", "error", "credible_low", "credible_high", "extrapolated"}
 _OPTIONAL_COLUMNS = {"bound_low", "bound_high", "std", "feasible", "deficiency", "violation"}
 
 
-def as_text(answer: Answer) -> str:
+def as_text(answer: CausalAnswer) -> str:
     """For each affected node, means over the rows. A single row also shows its credible intervals."""
     count, lines = len(answer.index), []
     for name in answer.affected:
@@ -47,7 +48,7 @@ def as_text(answer: Answer) -> str:
         lines += ["No node lies downstream of the intervention.", ""]
     for name, node in answer.items():
         if name not in answer.affected and isinstance(node, DiscreteAnswer):  # so that a stray label shows
-            lines.append(f"Levels of {printable(name)}: {listed(node.levels)}")
+            lines.append(f"Levels of {printable(name)}: {first_few(node.levels, 12)}")
     marked = int(answer.extrapolated.sum())
     return "\n".join([*lines, f"Rows: {count:,}, of which {marked:,} lie far outside the training data."])
 
@@ -67,12 +68,11 @@ def is_answer_table(path: Path) -> bool:
     return set(columns) - _OPTIONAL_COLUMNS == _COLUMNS
 
 
-def write_table(answer: Answer, path: Path) -> None:
+def write_table(answer: CausalAnswer, path: Path) -> None:
     """Parquet or CSV, by the suffix. In CSV, a label that a spreadsheet would run gets a leading apostrophe."""
     frame, csv = answer.to_frame(), path.suffix.lower() == ".csv"
     for name in frame.columns.intersection(["node", "level", "factual"]):
         texts = frame[name].astype("string")
-        risky = texts.str.match(r"[=+\-@\t\r]") & pd.to_numeric(texts, errors="coerce").isna()
-        frame[name] = texts.mask(risky.fillna(False), "'" + texts) if csv else texts
+        frame[name] = texts.map(spreadsheet_cell, na_action="ignore") if csv else texts
     with replacing(path, is_answer_table) as draft:
         (frame.to_csv if csv else frame.to_parquet)(draft, index=False)

@@ -66,7 +66,7 @@ class Convex(Atlas):
                 if parameters is None
                 else parameters[:, q, : len(domain)]
             )
-            weights = own.to(source.device, dtype).unflatten(1, (-1, channels if self.split else 1))[..., None, None]
+            weights = own.to(dtype).to(source.device).unflatten(1, (-1, channels if self.split else 1))[..., None, None]
             image = weights[:, -1] if self.split else weights.new_zeros(())
             for plane, weight in zip(basis.unbind(1), weights.unbind(1), strict=False):
                 image = torch.addcmul(image, shares(plane, value_range, dtype), weight)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses, as_float
 from cwtorch.checks import described, names_of, number, whole_number
+from cwtorch.devices import to_float64, widest_float
 from cwtorch.errors import InputError
 from cwtorch.io import memory
 
@@ -42,7 +43,7 @@ def _shares(name: str, images: Any, value_range: Range, like: Tensor | None = No
             "Pass one response for each source, on the same device."
         )
     low, high = value_range
-    shares = (as_float(images.detach(), value_range).flatten(1).double() - low) / (high - low)
+    shares = (to_float64(as_float(images.detach(), value_range).flatten(1)) - low) / (high - low)
     if not ((shares - 0.5).abs() <= 1).all():
         raise InputError(
             f"{name} has values from {images.float().min():g} to {images.float().max():g}, with "
@@ -84,7 +85,7 @@ class PCARidge(Atlas):
         unit: Any = None,
         value_range: Range = (0, 1),
     ) -> Self:
-        """Fit on the images' device, in float64. Calibrate and evaluate on other units than these.
+        """Fit in float64, on the images' device if it has that. Calibrate and evaluate on other units than these.
 
         Args:
             source: (N,C,H,W).
@@ -138,7 +139,7 @@ class PCARidge(Atlas):
     def witnesses(self, source: Tensor, value_range: Range, dtype: torch.dtype) -> Iterator[Witnesses]:
         (low, high), device = value_range, source.device
         # float64 keeps a witness the same under autocast and TF32, and at any batch size.
-        exact = dtype if device.type == "mps" else torch.float64
+        exact = widest_float(device)
         mean, encoder, decoders, offsets = self._memo.get(
             (device, exact), lambda: [self._tensors[key].to(device, exact) for key in self._PARTS]
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from cwtorch.atlas import domains
 from cwtorch.atlas.domains import Array, Domain
 from cwtorch.checks import described
+from cwtorch.devices import to_device, to_float64
 from cwtorch.errors import InputError
 
 TOLERANCE = 1e-7
@@ -20,7 +21,7 @@ MAX_ROUNDS = 1000
 
 @dataclass(frozen=True, eq=False)
 class Minimax:
-    """The least, over a convex set, of the largest of M losses. Tensors are float64.
+    """The least, over a convex set, of the largest of M losses. Tensors are float64, or on MPS float32.
 
     Attributes:
         grade: the largest loss at `point`, so an upper bound.
@@ -130,6 +131,8 @@ class _Master:
 
 def _tensor(name: str, values: Any, device: torch.device | None = None) -> Tensor:
     try:
+        if isinstance(values, Tensor):
+            return to_float64(values, device)
         return torch.as_tensor(values, dtype=torch.float64, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
@@ -163,6 +166,7 @@ def affine_minimax(slopes: Any, offsets: Any, box: Any = None, *, domain: Domain
     >>> float(best.grade), best.point.tolist(), best.certificate, best.weights.tolist()
     (0.5, [0.5], [0, 1], [0.5, 0.5])
     """
+    device = slopes.device if isinstance(slopes, Tensor) else None
     slopes = _tensor("slopes", slopes)
     offsets = _tensor("offsets", offsets, slopes.device)
     if slopes.dim() != 2 or not slopes.numel() or offsets.shape != slopes.shape[:1]:
@@ -192,9 +196,9 @@ def affine_minimax(slopes: Any, offsets: Any, box: Any = None, *, domain: Domain
     certificate, weights, lower, valid = master.result(point, upper)
     mixed = slopes.new_tensor(weights) @ torch.addmv(offsets[certificate], slopes[certificate], at)
     grade = upper + (mixed - mixed.detach())
-    return Minimax(
-        grade, at, certificate.tolist(), slopes.new_tensor(weights), slopes.new_tensor(min(lower, upper)), valid
-    )
+    found = grade, at, slopes.new_tensor(weights), slopes.new_tensor(min(lower, upper))
+    grade, at, shares, bound = (to_device(each, device or slopes.device) for each in found)
+    return Minimax(grade, at, certificate.tolist(), shares, bound, valid)
 
 
 def convex_minimax(losses: Sequence[Any], variable: Any, box: Any = None, *, domain: Domain | None = None) -> Minimax:

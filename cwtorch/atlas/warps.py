@@ -121,7 +121,9 @@ def affine(
                 _matrix(**warp) if isinstance(warp, Mapping) else warp.tolist() if hasattr(warp, "tolist") else warp
                 for warp in warps
             ]
-        matrices = torch.as_tensor(warps, dtype=torch.float64, device="cpu").detach()
+        matrices = torch.as_tensor(
+            warps.cpu() if isinstance(warps, Tensor) else warps, dtype=torch.float64, device="cpu"
+        ).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"warps cannot be read ({error}). {remedy}") from error
     if matrices.shape[1:] != (2, 3) or not 1 <= len(matrices) <= MAX_WARPS:

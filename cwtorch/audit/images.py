@@ -115,7 +115,7 @@ def check_range(name: str, images: Tensor, value_range: Range) -> None:
 
 
 def wide_range_error(pair: int, name: str, images: Tensor, value_range: Range) -> InputError:
-    values = images[pair].detach().double()
+    values = images[pair].detach().cpu().double()
     return InputError(
         f"{name} has values from {values.min():.4g} to {values.max():.4g} in pair {pair}, which is almost none of "
         f"value_range=({value_range[0]:g}, {value_range[1]:g}), so any edit would pass. Pass the range that the images "
@@ -127,7 +127,7 @@ def range_error(pair: int, images: dict[str, Tensor], value_range: Range) -> Inp
     """Say which of `images` put this pair far outside the range."""
     findings = []
     for name, batch in images.items():
-        (low, span), values = scale_of(batch, value_range), batch[pair].detach().double()
+        (low, span), values = scale_of(batch, value_range), batch[pair].detach().cpu().double()
         values = values[values.isfinite()]
         if values.numel():
             excess = float((values - low - span / 2).abs().max()) / span

@@ -157,7 +157,7 @@ class ConvexVerdict(Verdict):
     that some parameters achieve.
 
     Attributes:
-        parameters: (B,D) float64: those of the best witness, padded with 0. NaN for an invalid pair.
+        parameters: (B,D) float64, on MPS float32: those of the best witness, padded with 0. NaN for an invalid pair.
         lower, upper: float64 bounds on the grade. `parameters` attain the upper one; the certificate proves the lower.
         repair_lower: no fewer roles will do. Where it equals `repair`, that is exact. None without diagnostics.
     """

@@ -21,6 +21,7 @@ from cwtorch.audit.programs import Programs, check_search, strata_of
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import ConvexVerdict, Verdict, decide, reason_codes
+from cwtorch.devices import float64_device, to_device
 from cwtorch_kernels.dispatch import recorded, uncompiled
 from cwtorch_kernels.gram.op import role_grams
 from cwtorch_kernels.inputs import Scope
@@ -136,12 +137,11 @@ class ConvexEvaluator(RenderedEvaluator):
         _, groups, planes, _ = strata.lifts.shape
         grams = np.zeros((pairs, count, roles, groups, planes, planes))
         for q, (scope, basis) in enumerate(zip(own, atlas.bases(batch.source, value_range, self.dtype), strict=True)):
-            levels = *scale_of(edited, value_range), *scale_of(basis, value_range)
-            gram = role_grams(edited, basis, scope.layout, keep=scope.keep, split=atlas.split, levels=levels)
+            gram = self._grams(edited, basis, scope)
             if count == 1:
-                grams = gram.cpu().numpy()[:, None]
+                grams = gram[:, None]
             else:
-                grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram.cpu().numpy()
+                grams[:, q, ..., : gram.shape[3], : gram.shape[3]] = gram
 
         support = joined.support.cpu().numpy().astype(float)
         support = support if len(support) == pairs else support.repeat(pairs, 0)
@@ -158,12 +158,22 @@ class ConvexEvaluator(RenderedEvaluator):
             divisors=divisors[:, 0],
             active=active,
             allowed=np.ones((pairs, count), bool) if allowed is None else allowed.cpu().expand(pairs, -1).numpy(),
-            units=np.ones(count) if self.scales is None else self.scales.double().cpu().numpy(),
+            units=np.ones(count) if self.scales is None else self.scales.cpu().double().numpy(),
         )
         return _Reduced(Programs(strata, embeddings, problem, self.settings.exceptions), own, joined, usable, reasons)
 
+    def _grams(self, edited: Tensor, basis: Tensor, scope: Scope) -> Array:
+        """They are summed in float64: on the images' device, or on the CPU if that has none."""
+        value_range, layout, keep = self.settings.value_range, scope.layout, scope.keep
+        levels = *scale_of(edited, value_range), *scale_of(basis, value_range)
+        if (device := float64_device(self.device)) != self.device:
+            edited, basis, keep = edited.to(device), basis.to(device), None if keep is None else keep.to(device)
+            layout = layout._replace(members=layout.members.to(device), boxes=layout.boxes.to(device))
+        return role_grams(edited, basis, layout, keep=keep, split=self.atlas.split, levels=levels).cpu().numpy()
+
     def _on_device(self, array: Any, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.from_numpy(array).to(self.device, dtype)
+        tensor = torch.from_numpy(array)
+        return to_device(tensor if dtype is None else tensor.to(dtype), self.device)
 
     def _costs_at(self, fit: Fit, reduced: _Reduced, batch: PairBatch) -> Tensor:
         costs, value_range = self._on_device(fit.costs, self.dtype), self.settings.value_range
@@ -193,7 +203,9 @@ class ConvexEvaluator(RenderedEvaluator):
             plain, fit, reduced
         )
         if self.device.type != "cpu":
-            found = {name: each.to(self.device) if isinstance(each, Tensor) else each for name, each in found.items()}
+            found = {
+                name: to_device(each, self.device) if isinstance(each, Tensor) else each for name, each in found.items()
+            }
         if recorded(batch.edited, batch.source):
             costs = self._costs_at(fit, reduced, batch)
             for grade, witness in [("grade", "witness"), ("requested", "requested_witness")]:

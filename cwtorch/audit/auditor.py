@@ -1,7 +1,7 @@
 """The auditor: an atlas, roles, a loss and a threshold, applied to batches of pairs."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, cast
 
@@ -9,47 +9,27 @@ import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Atlas, Callables, Range
-from cwtorch.audit import calibration, presets, saving, scales
+from cwtorch.audit import coherent_pairs, presets, saving
 from cwtorch.audit.actions import requested_action
-from cwtorch.audit.codecs import CodecLike, RoundTrips
+from cwtorch.audit.codecs import CodecLike
 from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request, check_settings, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature, should_find
 from cwtorch.audit.explain.explanation import Explanation
 from cwtorch.audit.explain.margins import suggested_margin
-from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import Loss, LossLike, as_loss
-from cwtorch.audit.pairs import Pairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
-from cwtorch.audit.roles import Roles, checked_roles
-from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
+from cwtorch.audit.pairs import GivenPairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
+from cwtorch.audit.roles import Roles
+from cwtorch.audit.settings import MAX_FREE, OPTIONS, RULES, Rule, Settings
 from cwtorch.audit.verdict import Verdict
-from cwtorch.checks import described, number, whole_number
+from cwtorch.checks import number
 from cwtorch.errors import InputError
 from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 from cwtorch.memo import Memo
 
-
-def _checked_atlas(atlas: Any) -> Atlas:
-    if not isinstance(atlas, Atlas):
-        raise InputError(f"atlas was {described(atlas)}. Pass one from cw.atlas, such as cw.atlas.identity().")
-    return atlas
-
-
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "atlas": _checked_atlas,
-    "roles": checked_roles,
-    "loss": as_loss,
-    "exceptions": lambda value: whole_number("exceptions", value, 0),
-    "threshold": lambda value: None if value is None else number("threshold", value, 0),
-    "value_range": checked_range,
-    "min_support": lambda value: number("min_support", value, 0, 1),
-    "min_audited": lambda value: number("min_audited", value, 0, 1),
-    "free_margin": lambda value: whole_number("free_margin", value, 0),
-    "max_free": lambda value: number("max_free", value, 0, 1),
-    "action_thresholds": lambda value: None if value is None else dict(value),
+_RULES = RULES | {
+    "threshold": Rule(lambda name, value: None if value is None else number(name, value, 0), calibrated=True)
 }
-_CALIBRATED = ("atlas", "roles", "loss", "exceptions", "threshold", "min_support", "action_thresholds")
-"""The settings that a calibration holds for."""
 
 
 class Auditor(torch.nn.Module):
@@ -61,9 +41,9 @@ class Auditor(torch.nn.Module):
         loss, value_range, min_support: as in `regional_costs`.
         threshold: the largest grade that is accepted. Set it here, or with `calibrate`.
         free_margin: pixels by which a `free` mask is grown on every side.
-        min_audited: a witness explains nothing unless it is judged on this share of the roles' pixels, and on 32 of
-            them. With 0, one pixel will do.
-        max_free: with `free="find"`, the largest share of the picture that the intended edit may take.
+        **options: `min_audited=0.01`: a witness explains nothing unless it is judged on this share of the roles'
+            pixels, and on 32 of them; with 0, one pixel will do. `max_free=0.5`: with `free="find"`, the largest share
+            of the picture that the intended edit may take.
 
     Attributes:
         action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of
@@ -93,26 +73,27 @@ class Auditor(torch.nn.Module):
         value_range: Range = (0, 1),
         min_support: float = 0.25,
         free_margin: int = 0,
-        *,
-        min_audited: float = MIN_AUDITED,
-        max_free: float = MAX_FREE,
+        **options: Any,
     ) -> None:
         super().__init__()
+        if unknown := [name for name in options if name not in OPTIONS]:
+            raise TypeError(f"Auditor has no option {unknown[0]!r}. It has {', '.join(OPTIONS)}.")
+        for name, value in (Settings._field_defaults | options).items():
+            setattr(self, name, value)
         self.atlas, self.roles, self.exceptions, self.threshold = atlas, roles, exceptions, threshold
         self.loss: Loss = as_loss(loss)
-        self.value_range, self.min_support, self.min_audited = value_range, min_support, min_audited
-        self.free_margin, self.max_free = free_margin, max_free
+        self.value_range, self.min_support, self.free_margin = value_range, min_support, free_margin
         check_settings(self.settings, self.roles)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A setting is checked whenever it is set, and drops the evaluators that were built on the old one."""
-        if name not in _CHECKS:
+        if name not in _RULES:
             super().__setattr__(name, value)
             return
-        vars(self).update({name: _CHECKS[name](value), "_evaluators": Memo()})
+        vars(self).update({name: _RULES[name].check(name, value), "_evaluators": Memo()})
         if name == "threshold":
             vars(self)["action_thresholds"] = None
-        if name in _CALIBRATED:
+        if _RULES[name].calibrated:
             vars(self).pop("calibrated_on", None)
 
     @classmethod
@@ -170,14 +151,14 @@ class Auditor(torch.nn.Module):
         if not are_batches(source, edited, free):
             verdicts = self.map_batches(
                 lambda each, _: self.forward(each.source, each.edited, diagnostics, **each.options, sync=sync),
-                Pairs(source, edited, action, free, roles),
+                GivenPairs(source, edited, action, free, roles),
             )
             return verdicts[0] if len(verdicts) == 1 else Verdict.cat(verdicts)
         request = Request(self.required_threshold(), bool(diagnostics))
         evaluator, batch = self.prepare(source, edited, action=action, free=free, roles=roles)
         return evaluator.audit(batch, request, sync=sync)
 
-    def map_batches(self, function: Callable[[Pairs, slice], T], pairs: Pairs) -> list[T]:
+    def map_batches(self, function: Callable[[GivenPairs, slice], T], pairs: GivenPairs) -> list[T]:
         """`function(batch, rows)` for the batches of tensors that hold `pairs`, in order."""
         return map_batches(function, pairs, dims=self.atlas.source_dims)
 
@@ -216,7 +197,7 @@ class Auditor(torch.nn.Module):
     ) -> Explanation:
         """Why one pair of (C,H,W) images is accepted or rejected. The keywords are those of a call, for that pair."""
         threshold = self.required_threshold()
-        pair = one_pair(Pairs(source, edited, action, free, roles), dims=self.atlas.source_dims)
+        pair = one_pair(GivenPairs(source, edited, action, free, roles), dims=self.atlas.source_dims)
         evaluator, batch = self.prepare(pair.source, pair.edited, **pair.options)
         why = evaluator.explain(batch, threshold)
         found = getattr(why.verdict, "free", None)
@@ -234,7 +215,7 @@ class Auditor(torch.nn.Module):
         """(B,): how far the grade over a net's whole interval can lie below the net's own. 0 for other atlases."""
         source = as_batch("source", source, self.atlas.source_dims)
         pairs = one_batch(
-            Pairs(source, source[:, 0] if source.dim() == 5 else source, None, free, roles), dims=source.dim()
+            GivenPairs(source, source[:, 0] if source.dim() == 5 else source, None, free, roles), dims=source.dim()
         )
         evaluator, batch = self.prepare(pairs.source, pairs.edited, **pairs.options)
         return evaluator.slack(batch)
@@ -245,11 +226,11 @@ class Auditor(torch.nn.Module):
         For a convex atlas they are taken at each witness's best parameters, which the gradient holds fixed.
         """
 
-        def table(pairs: Pairs, _: slice) -> Tensor:
+        def table(pairs: GivenPairs, _: slice) -> Tensor:
             evaluator, batch = self.prepare(pairs.source, pairs.edited, **pairs.options)
             return evaluator.costs(batch, sync=True)
 
-        return joined(self.map_batches(table, Pairs(source, edited, None, free, roles)))
+        return joined(self.map_batches(table, GivenPairs(source, edited, None, free, roles)))
 
     def required_threshold(self) -> float:
         """The threshold. Raises if there is none yet."""
@@ -289,32 +270,11 @@ class Auditor(torch.nn.Module):
         Raises:
             InputError: a pair is invalid, or there are too few. The auditor is then unchanged.
         """
-        share = calibration.checked_coverage(coverage)
         given = {"coherent": coherent, "unit": unit, "action": action, "free": free, "roles": roles}
-        grades: list[float] = []
-        units: list[Hashable] = []
-        owners: list[int] = []
-        samples: list[scales.Sample] = []
         raw = copy.copy(self)
         raw.threshold, raw.loss = None, self.loss.with_calibration([])
-        round_trips = None if codec is None else RoundTrips(codec, self.settings)
-        for each in calibration.batches(source, given, dims=self.atlas.source_dims, round_trips=round_trips):
-            if should_find(each["free"]) and scales.are_fitted(raw.loss):
-                raise InputError(
-                    "free was 'find', but the area that is found depends on the scales that are being calibrated. "
-                    "Calibrate on pairs with no intended edit, or pass their masks."
-                )
-            evaluator, batch = raw.prepare(
-                each["source"], each["coherent"], action=each["action"], free=each["free"], roles=each["roles"]
-            )
-            verdict = evaluator.audit(batch, Request(diagnostics=scales.are_fitted(raw.loss)), sync=True)
-            grades += calibration.finite_grades(verdict, len(grades))
-            samples += scales.samples_of(verdict, batch.edited.shape[1:])
-            units += [] if each["unit"] is None else calibration.checked_units(each["unit"], len(verdict))
-            owners += [] if batch.action is None else torch.as_tensor(batch.action).expand(len(verdict)).tolist()
-        actions = evaluator.atlas.actions if owners else ()
-        self.loss, self.threshold, self.action_thresholds = scales.calibrated(
-            self.settings, grades, samples, units=units, owners=owners, actions=actions, coverage=share
+        self.loss, self.threshold, self.action_thresholds = coherent_pairs.calibrated(
+            self.settings, raw.prepare, source, given, coverage=coverage, codec=codec
         )
         return self
 

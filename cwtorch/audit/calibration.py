@@ -1,19 +1,14 @@
 """Split-conformal thresholds from the grades of coherent pairs."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from cwtorch.audit.pairs import Pairs, batches_of, entries
-from cwtorch.audit.reasons import Reason
-from cwtorch.audit.verdict import Verdict
-from cwtorch.checks import described, number
+from cwtorch.checks import number
 from cwtorch.errors import InputError
-from cwtorch.io import memory
 
 LEAST_ACTION_THRESHOLD = 1e-6
 """Costs are divided by an action's threshold, so one that calibrates to 0 gets this instead."""
@@ -27,59 +22,6 @@ def checked_coverage(coverage: Any) -> Fraction:
     if number("coverage", coverage, 0, 1) in (0, 1):
         raise InputError(f"coverage was {coverage}. Pass a share between 0 and 1, such as 0.975.")
     return Fraction(repr(float(coverage)))
-
-
-def checked_units(unit: Any, pairs: int) -> list[Hashable]:
-    if isinstance(unit, str) or not isinstance(unit, Iterable):
-        raise InputError(f"unit was {unit!r}. Pass one identifier for each of the {pairs} pairs.")
-    units = [each.tolist() if hasattr(each, "tolist") else each for each in unit]
-    if len(units) != pairs or not all(
-        isinstance(each, Hashable) and each is not None and each == each for each in units
-    ):
-        raise InputError(
-            f"unit has {len(units)} entries for {pairs} pairs. Pass one identifier for each, with none missing."
-        )
-    return units
-
-
-def batches(
-    source: Any, given: dict[str, Any], *, dims: int, round_trips: Callable[[Tensor], Tensor] | None = None
-) -> Iterator[dict[str, Any]]:
-    """The arguments of `calibrate` as mappings, with `source` and every key of `given`, which holds the defaults."""
-    if isinstance(source, Tensor | np.ndarray) or given["coherent"] is not None or not isinstance(source, Iterable):
-        if given["coherent"] is None and round_trips is None:
-            raise InputError(
-                "coherent is missing. Pass edits that are known to be right, one for each source, or a codec."
-            )
-        source = [{"source": source}]
-    elif round_trips is not None and isinstance(source, list | tuple) and all(map(memory.is_one_image, source)):
-        source = [{"source": source}]
-    for each in [source] if isinstance(source, Mapping) else source:
-        if not isinstance(each, Mapping) or "source" not in each:
-            raise InputError(
-                f"a batch was {described(each)} with no 'source'. Yield dicts with 'source' and 'coherent'."
-            )
-        each = {**given, **({"coherent": each["edited"]} if "edited" in each else {}), **each}
-        if round_trips is not None and each["coherent"] is not None:
-            raise InputError("there are both coherent edits and a codec to make them. Pass one or the other.")
-        edited = each["coherent" if round_trips is None else "source"]
-        pairs = Pairs(each["source"], edited, each["action"], each["free"], each["roles"])
-        for batch, rows in batches_of(pairs, dims=dims):
-            unit = entries("unit", each["unit"], rows, pairs)
-            coherent = batch.edited if round_trips is None else round_trips(batch.source)
-            yield {**each, **batch.options, "source": batch.source, "coherent": coherent, "unit": unit}
-
-
-def finite_grades(verdict: Verdict, seen: int) -> list[float]:
-    """The grades to calibrate on. `seen` pairs came before these."""
-    grades = verdict.deciding_grade
-    if invalid := (~grades.isfinite()).nonzero()[:, 0].tolist():
-        reason = Reason(int(verdict.reason[invalid[0]])) or Reason.NOT_FINITE  # or only the requested witnesses failed
-        raise InputError(
-            f"coherent has {len(invalid)} invalid pairs, first at {[seen + pair for pair in invalid[:5]]}. "
-            f"{reason.advice} Remove or mend them."
-        )
-    return grades.tolist()
 
 
 def check_complete(pairs: int, units: Sequence[Hashable], owners: Sequence[int]) -> None:

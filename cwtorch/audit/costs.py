@@ -8,7 +8,7 @@ from cwtorch.audit.evaluate import PairBatch, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import LossLike, as_loss
-from cwtorch.audit.pairs import Images, Pairs, are_batches, one_batch
+from cwtorch.audit.pairs import GivenPairs, Images, are_batches, one_batch
 from cwtorch.audit.roles import Roles, checked_roles
 from cwtorch.audit.settings import Settings
 from cwtorch.checks import number
@@ -49,9 +49,11 @@ def regional_costs(
     tensor([[[0.0000, 0.5000]]])
     """
     if not are_batches(witnesses, edited, free):
-        witnesses, edited, _, free, _ = one_batch(Pairs(witnesses, edited, free=free), dims=5)
+        witnesses, edited, _, free, _ = one_batch(GivenPairs(witnesses, edited, free=free), dims=5)
     least = number("min_support", min_support, 0, 1)
-    settings = Settings(_STORED, checked_roles(roles), as_loss(loss), checked_range(value_range), least)
+    settings = Settings(
+        _STORED, checked_roles(roles), as_loss(loss), checked_range(value_range), min_support=least, min_audited=0
+    )
     signature = call_signature(witnesses, edited, free, None)
     # The roles keep the evaluator, unless that would keep a loss of the caller's alive.
     key = (signature, loss, settings.value_range, least) if signature and isinstance(loss, str) else None

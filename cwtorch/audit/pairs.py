@@ -22,7 +22,7 @@ STACK_BYTES = 1 << 28
 """A list's images are stacked up to this size at a time."""
 
 
-class Pairs(NamedTuple):
+class GivenPairs(NamedTuple):
     """The arguments of a call."""
 
     source: Any
@@ -42,7 +42,7 @@ def are_batches(source: Any, edited: Any, free: Any = None) -> bool:
     return tensors and (free is None or isinstance(free, Tensor | str))
 
 
-def map_batches(function: Callable[[Pairs, slice], T], pairs: Pairs, *, dims: int) -> list[T]:
+def map_batches(function: Callable[[GivenPairs, slice], T], pairs: GivenPairs, *, dims: int) -> list[T]:
     """`function(batch, rows)` for each of `batches_of`. An error says which pairs it counts from."""
     results = []
     for batch, rows in batches_of(pairs, dims=dims):
@@ -55,7 +55,7 @@ def map_batches(function: Callable[[Pairs, slice], T], pairs: Pairs, *, dims: in
     return results
 
 
-def one_batch(pairs: Pairs, *, dims: int) -> Pairs:
+def one_batch(pairs: GivenPairs, *, dims: int) -> GivenPairs:
     """The pairs as a single batch."""
     first, *others = (batch for batch, _ in batches_of(pairs, dims=dims, most_bytes=math.inf))
     if others:
@@ -63,7 +63,7 @@ def one_batch(pairs: Pairs, *, dims: int) -> Pairs:
     return first
 
 
-def one_pair(pairs: Pairs, *, dims: int) -> Pairs:
+def one_pair(pairs: GivenPairs, *, dims: int) -> GivenPairs:
     """One pair, or a batch of one, as a batch of one with no gradient."""
     source, edited, action, free, roles = one_batch(pairs, dims=dims)
     for name, images, wanted in (("source", source, dims), ("edited", edited, 4)):
@@ -71,7 +71,7 @@ def one_pair(pairs: Pairs, *, dims: int) -> Pairs:
             raise InputError(f"{name} was {described(images)}. Explain one pair at a time, as in {name}[i].")
     source = source if source.dim() == dims else source[None]
     free = free[None] if isinstance(free, Tensor) and free.dim() == 2 else free
-    return Pairs(source.detach(), edited.detach(), action, free, roles)
+    return GivenPairs(source.detach(), edited.detach(), action, free, roles)
 
 
 def as_batch(name: str, value: Images, dims: int = 4) -> Tensor:
@@ -79,7 +79,7 @@ def as_batch(name: str, value: Images, dims: int = 4) -> Tensor:
     return memory.images(name, [value] if dims == 4 and memory.is_one_image(value) else value, dims)
 
 
-def entries(name: str, values: Any, rows: slice, pairs: Pairs) -> Any:
+def entries(name: str, values: Any, rows: slice, pairs: GivenPairs) -> Any:
     """The `rows` of something that has an entry for each of `pairs`. One value for all is left as it is."""
     if (
         rows.stop is None
@@ -94,7 +94,7 @@ def entries(name: str, values: Any, rows: slice, pairs: Pairs) -> Any:
     return values[rows] if isinstance(values, Tensor | np.ndarray | list | tuple) else list(values)[rows]
 
 
-def batches_of(pairs: Pairs, *, dims: int, most_bytes: float = STACK_BYTES) -> Iterator[tuple[Pairs, slice]]:
+def batches_of(pairs: GivenPairs, *, dims: int, most_bytes: float = STACK_BYTES) -> Iterator[tuple[GivenPairs, slice]]:
     """Batches of tensors that hold the pairs in order, each with its rows. Sources have `dims` axes."""
     if are_batches(pairs.source, pairs.edited, pairs.free):
         yield pairs, slice(0, None)
@@ -105,7 +105,7 @@ def batches_of(pairs: Pairs, *, dims: int, most_bytes: float = STACK_BYTES) -> I
         source, edited, masks = _together(
             memory.images("source", source, dims), memory.images("edited", edited, 4), masks
         )
-        yield Pairs(source, edited, action, masks, roles), slice(0, None)
+        yield GivenPairs(source, edited, action, masks, roles), slice(0, None)
         return
     if not len(edited):
         raise InputError("edited is empty. Pass at least one pair.")
@@ -121,10 +121,10 @@ def batches_of(pairs: Pairs, *, dims: int, most_bytes: float = STACK_BYTES) -> I
         sources, edits, *own_masks = (memory.stacked("images", column) for column in zip(*items, strict=True))
         own_roles = roles[rows] if isinstance(roles, Roles) else roles
         own_free = own_masks[0] if own_masks else free
-        yield Pairs(sources, edits, entries("action", action, rows, pairs), own_free, own_roles), rows
+        yield GivenPairs(sources, edits, entries("action", action, rows, pairs), own_free, own_roles), rows
 
 
-def _as_sequences(pairs: Pairs, dims: int) -> Pairs:
+def _as_sequences(pairs: GivenPairs, dims: int) -> GivenPairs:
     """One pair becomes lists of one, and one source or mask beside several edits serves them all."""
     source, edited, free = pairs.source, pairs.edited, pairs.free
     if memory.is_one_image(edited):
@@ -145,7 +145,7 @@ def _as_sequences(pairs: Pairs, dims: int) -> Pairs:
     return pairs._replace(source=source, free=[free] * len(edited) if memory.is_pillow(free) else free)
 
 
-def _pair(pairs: Pairs, index: int, dims: int) -> list[Tensor]:
+def _pair(pairs: GivenPairs, index: int, dims: int) -> list[Tensor]:
     """Source, edit and, if there is one, mask."""
     source = memory.images(f"source[{index}]", pairs.source[index], dims - 1)
     edited = memory.images(f"edited[{index}]", pairs.edited[index], 3)

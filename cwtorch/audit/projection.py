@@ -11,7 +11,7 @@ from cwtorch.audit.actions import action_indices
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.evaluate import Evaluator, PairBatch
 from cwtorch.audit.evaluate.scope import of_witness
-from cwtorch.audit.pairs import Images, Pairs, as_batch, one_batch
+from cwtorch.audit.pairs import GivenPairs, Images, as_batch, one_batch
 from cwtorch.audit.roles import Roles
 from cwtorch.bounds.relation import Relation, States
 from cwtorch.checks import described
@@ -77,7 +77,7 @@ def project(
         images.check_range(name, panel, auditor.value_range)
 
     stand_in = candidates[:1].expand(len(sources), -1, -1, -1)
-    panel_pairs = one_batch(Pairs(sources, stand_in, action, free, roles), dims=sources.dim())
+    panel_pairs = one_batch(GivenPairs(sources, stand_in, action, free, roles), dims=sources.dim())
     evaluator, panel_batch = auditor.prepare(sources, stand_in, **panel_pairs.options)
     if isinstance(action, Tensor):
         action_indices(action, evaluator.atlas.actions, len(sources), sources.device)  # refuses an unknown one

@@ -9,19 +9,17 @@ from torch import Tensor
 from cwtorch.atlas.base import Atlas, Callables
 from cwtorch.audit.losses import Loss, LossLike, restore_loss
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, Settings
+from cwtorch.audit.settings import OPTIONS, PARTS, Settings
 from cwtorch.errors import InputError
 from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 
 
 def _add_area_limits(config: dict[str, Any], tensors: dict[str, Tensor]) -> storage.State:
-    return {**config, "min_audited": MIN_AUDITED, "max_free": MAX_FREE}, tensors
+    return {**config, "min_audited": 0.01, "max_free": 0.5}, tensors
 
 
 FORMAT = storage.Format("auditor", migrations=[_add_area_limits])
-_NUMBERS = ("exceptions", "value_range", "min_support", "min_audited", "free_margin", "max_free")
-_PARTS = ("atlas", "roles", "loss")
 
 ByAction = dict[str, float] | None
 
@@ -29,12 +27,12 @@ ByAction = dict[str, float] | None
 def state_of(
     settings: Settings, threshold: float | None, calibrated_on: str | None
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    config: dict[str, Any] = {name: getattr(settings, name) for name in _NUMBERS}
+    config: dict[str, Any] = {name: getattr(settings, name) for name in OPTIONS}
     config["threshold"] = threshold
     config["action_thresholds"] = settings.action_thresholds and list(settings.action_thresholds.items())
     config |= {} if calibrated_on is None else {"calibrated_on": calibrated_on}
     tensors: dict[str, Tensor] = {}
-    for name in _PARTS:
+    for name in PARTS:
         config[name], own = getattr(settings, name).state()
         tensors |= {f"{name}.{key}": tensor for key, tensor in own.items()}
     return config, tensors
@@ -45,7 +43,7 @@ def read(
 ) -> tuple[dict[str, Any], tuple[ByAction, str | None]]:
     """The arguments of a saved auditor, and its `action_thresholds` and `calibrated_on`."""
     config, tensors = storage.load(path, FORMAT)
-    arguments = {name: config[name] for name in (*_NUMBERS, "threshold")}
+    arguments = {name: config[name] for name in (*OPTIONS, "threshold") if name in config}
     arguments["loss"] = restore_loss(config["loss"], _under("loss.", tensors), backbone=backbone, given=loss)
     arguments["atlas"] = Atlas.restore(config["atlas"], _under("atlas.", tensors), transforms)
     arguments["roles"] = Roles.restore(config["roles"], _under("roles.", tensors))

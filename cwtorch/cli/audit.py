@@ -94,14 +94,14 @@ def audit(
         pairs, edits, column, masks=masks, labels=labels, mask_marks=mask_marks, resize=resize, value_range=value_range
     )
     if auditor is not None:
-        judge = Auditor.load(auditor)
+        chosen = Auditor.load(auditor)
     elif preset is not None:
-        judge = Auditor.preset(preset, **shared.given(value_range=files.value_range))
+        chosen = Auditor.preset(preset, **shared.given(value_range=files.value_range))
     else:
-        judge = shared.designed(files, atlas, grid, border, ignore_saturated, **settings)
+        chosen = shared.build_auditor(files, atlas, grid, border, ignore_saturated, **settings)
     for name, value in shared.given(threshold=threshold, **freeing).items():
-        setattr(judge, name, value)
-    feed = Feed(files, judge, free=free)
+        setattr(chosen, name, value)
+    feed = Feed(files, chosen, free=free)
     with launched(out) as team:
         try:
             summary = score_in_team(
@@ -116,14 +116,14 @@ def audit(
             return
         typer.echo(summary)
         is_mostly_rejected = summary.errors < summary.count and not summary.passes(0.8)
-        if is_mostly_rejected and judge.loss.name == "adaptive" and not (free or files.has_masks):
+        if is_mostly_rejected and chosen.loss.name == "adaptive" and not (free or files.has_masks):
             typer.echo(NO_MASKS)
         if summary.reasons[Reason.AREA_TOO_LARGE.text] or summary.reasons[Reason.CHANGED_EVERYWHERE.text]:
-            typer.echo(TOO_LARGE.format(judge.max_free))
+            typer.echo(TOO_LARGE.format(chosen.settings.max_free))
         if csv is not None:
             scoring.export_csv(out, csv)
         if report:
-            typer.echo(f"Report: {scoring.write_report(out, files, judge, worst=worst)}")
+            typer.echo(f"Report: {scoring.write_report(out, files, chosen, worst=worst)}")
     if summary.errors == summary.count:
         raise InputError("no pair could be audited. Mend the cause above, and run again with --restart.")
     if fail_under is not None and not summary.passes(fail_under):

@@ -64,7 +64,7 @@ def calibrate(
     target = check_output(out, saved("auditor"), inputs=[first])
     reading = {"masks": masks, "labels": labels, "mask_marks": mask_marks, "resize": resize}
     files = shared.opened(first, edits, column, sources_only=codec is not None, value_range=value_range, **reading)
-    auditor = shared.designed(
+    auditor = shared.build_auditor(
         files, atlas, grid, border, ignore_saturated, loss=loss, exceptions=exceptions, free_margin=free_margin
     )
     used = set_threshold(files, auditor, coverage, codec=codec, device=device, workers=workers, say=typer.echo)

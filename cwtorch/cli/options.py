@@ -99,7 +99,7 @@ def _atlas(spec: str, border: Any, ignore_saturated: bool, pairs: "Pairs") -> "A
     raise InputError(f"--atlas was {spec!r}. Pass {ATLASES}; for example shifts:2 or rotations:-10,0,10.")
 
 
-def designed(
+def build_auditor(
     pairs: "Pairs", atlas: str | None, grid: str | None, border: str | None, ignore_saturated: bool, **settings: Any
 ) -> "Auditor":
     """The auditor that the options describe. A setting that is None keeps its default."""

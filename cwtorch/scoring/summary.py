@@ -133,7 +133,7 @@ class Spread:
 
 
 @dataclass
-class Mean:
+class RunningMean:
     """A metric over the pairs that have a value."""
 
     count: int = 0
@@ -170,8 +170,8 @@ class Summary(Tally):
         self.run, self.skipped, self.unchanged, self.masks = run, tuple(skipped), 0, MaskCheck()
         self.resized: Counter[str] = Counter()
         self.by: dict[str, dict[str, Tally]] = {"action": defaultdict(Tally), "group": defaultdict(Tally)}
-        self.metrics = {name: Mean() for name in run.metrics}
-        self.found = Mean()
+        self.metrics = {name: RunningMean() for name in run.metrics}
+        self.found = RunningMean()
         self.blocking: Counter[int] = Counter()
         self.worst: list[Row] = []
         self.failures: list[Row] = []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cwtorch.audit import Auditor, Roles
 from cwtorch.audit.evaluate import Evaluator, Free, PairBatch, Request
-from cwtorch.audit.pairs import Images, Pairs, are_batches, joined
+from cwtorch.audit.pairs import GivenPairs, Images, are_batches, joined
 from cwtorch.checks import number
 from cwtorch.errors import InputError
 from cwtorch.training.arguments import check_auditor, check_keep
@@ -66,7 +66,7 @@ class WitnessLoss(torch.nn.Module):
         else:
             found = self.auditor.map_batches(
                 lambda each, _: self._grades(*self.auditor.prepare(each.source, each.edited, **each.options)),
-                Pairs(source, edited, action, free, roles),
+                GivenPairs(source, edited, action, free, roles),
             )
             grades, reason = map(joined, zip(*found, strict=True))
         counted = None if keep is None else check_keep(keep, len(grades), grades.device)

@@ -16,7 +16,8 @@ from cwtorch.audit import images
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.evaluate import scope as scopes
 from cwtorch.audit.evaluate.batch import PairBatch, Request, call_signature
-from cwtorch.audit.explain.explanation import Explanation, Scene, explain_table
+from cwtorch.audit.explain.explanation import Explanation, explain_table
+from cwtorch.audit.explain.scene import Scene
 from cwtorch.audit.losses.base import pooled
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings

@@ -6,7 +6,7 @@ from torch import Tensor
 from cwtorch.atlas.alignment import Aligned
 from cwtorch.audit.evaluate import areas
 from cwtorch.audit.evaluate.batch import PairBatch
-from cwtorch.audit.evaluate.fitted import Findings, FittedEvaluator
+from cwtorch.audit.evaluate.fitted import FittedEvaluator, Measured
 from cwtorch.audit.losses.adaptive import Adaptive
 from cwtorch.audit.reasons import Reason
 from cwtorch_kernels.cells.reference import KEPT, enlarged
@@ -20,7 +20,7 @@ FIT_MARGIN = 2
 class FindingEvaluator(FittedEvaluator):
     """For `free="find"`. Once the area is found, the audit is that of the same pair with it as the mask."""
 
-    def findings(self, batch: PairBatch, check_range: bool) -> Findings:
+    def findings(self, batch: PairBatch, check_range: bool) -> Measured:
         detached = batch._replace(source=batch.source.detach(), edited=batch.edited.detach())
         with torch.no_grad():
             free, too_large, everywhere = self._find(detached)

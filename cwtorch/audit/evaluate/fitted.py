@@ -58,7 +58,7 @@ class FittedVerdict(Verdict):
         return None if self.parameters is None else self.parameters[:, 6:].unflatten(1, (-1, len(KNOTS)))
 
 
-class Findings(NamedTuple):
+class Measured(NamedTuple):
     """Evidence, and what was fitted on the way to it."""
 
     evidence: Evidence
@@ -90,12 +90,12 @@ class FittedEvaluator(RenderedEvaluator):
     def verdict(self, batch: PairBatch, request: Request) -> FittedVerdict:
         return self._verdict(self.findings(batch, request.check_range), batch, request)
 
-    def findings(self, batch: PairBatch, check_range: bool) -> Findings:
+    def findings(self, batch: PairBatch, check_range: bool) -> Measured:
         """Without `check_range`, a pair whose fit is of no use is graded like any other, as a training loss needs."""
         found, flags = self._compared(batch, check_range)
         return self._invalidated(found, batch, flags) if check_range else found
 
-    def _compared(self, batch: PairBatch, check_range: bool) -> tuple[Findings, list[tuple[Reason, Tensor]]]:
+    def _compared(self, batch: PairBatch, check_range: bool) -> tuple[Measured, list[tuple[Reason, Tensor]]]:
         """The findings, and flags (B,) on the pairs that each reason applies to. The first reason counts."""
         unwarped = self.scope(batch)
         fit = self._fit(batch, unwarped.keep)
@@ -111,9 +111,9 @@ class FittedEvaluator(RenderedEvaluator):
             flags += [(Reason.FLAT_SOURCE, fit.flat), (Reason.FIT_FAILED, fit.failed)]
             flags.append((Reason.BEYOND_LIMITS, fit.beyond_limits))
         evidence = self._checked(costs, scope, batch, check_range, keep=unwarped.keep)
-        return Findings(evidence, scope, unwarped, fit, measures), flags
+        return Measured(evidence, scope, unwarped, fit, measures), flags
 
-    def _invalidated(self, found: Findings, batch: PairBatch, flags: list[tuple[Reason, Tensor]]) -> Findings:
+    def _invalidated(self, found: Measured, batch: PairBatch, flags: list[tuple[Reason, Tensor]]) -> Measured:
         """The selection's own reasons come first: a pair with NaN, or with nothing to audit, has no fit either."""
         with torch.no_grad():
             reasons = self._decide(found.evidence, batch, Request()).reason
@@ -150,7 +150,7 @@ class FittedEvaluator(RenderedEvaluator):
             for witness in images.unbind(1):
                 yield loss.cells(batch.edited, witness, keep=own.keep, value_range=self.settings.value_range)
 
-    def _verdict(self, found: Findings, batch: PairBatch, request: Request) -> FittedVerdict:
+    def _verdict(self, found: Measured, batch: PairBatch, request: Request) -> FittedVerdict:
         plain = self._decide(found.evidence, batch, request._replace(tally=None))
         known = {field.name: getattr(plain, field.name) for field in fields(plain)}
         parameters = errors = None

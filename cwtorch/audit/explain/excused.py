@@ -1,16 +1,13 @@
 """What an audit did not hold against an edit: the fitted drift and tone, and the area taken for the intended edit."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from cwtorch.audit.explain import phrases
+from cwtorch.audit.explain.scene import Scene
 from cwtorch_kernels.resample.reference import KNOTS
-
-if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Scene
 
 LEAST_MOVE, LEAST_TONE = 0.5, 0.01
 """Less than this many pixels at a corner, or this share of the range, is not worth a word."""
@@ -18,7 +15,7 @@ LEAST_MOVE, LEAST_TONE = 0.5, 0.01
 
 def drift(warp: Tensor, height: int, width: int) -> list[str]:
     """The parts of a warp (2,3), which takes the edit's pixels to the source's."""
-    forward = np.linalg.inv(np.vstack([warp.double().cpu().numpy(), [0, 0, 1]]))[:2]
+    forward = np.linalg.inv(np.vstack([warp.cpu().double().numpy(), [0, 0, 1]]))[:2]
     centre, reach = np.array([width - 1, height - 1, 2]) / 2, math.hypot(height, width) / 2
     (a, b), (c, d), move = *forward[:, :2], forward @ centre - centre[:2]
     zoom, turn, skew = math.hypot(a + d, c - b) / 2 - 1, math.atan2(c - b, a + d), math.hypot(a - d, b + c) / 2
@@ -31,7 +28,7 @@ def drift(warp: Tensor, height: int, width: int) -> list[str]:
     return [words for pixels, words in parts if pixels >= LEAST_MOVE]
 
 
-def tone(curves: Tensor, scene: "Scene") -> list[str]:
+def tone(curves: Tensor, scene: Scene) -> list[str]:
     """What the curves (C,6) do to the values that the audited part of this source has."""
     values = (scene.source.flatten(1) if scene.keep is None else scene.source[:, scene.keep]).numpy()
     values = values[:, :: max(values.shape[1] // 10_007, 1)]

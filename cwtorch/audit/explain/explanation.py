@@ -4,51 +4,29 @@ import base64
 import html
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.audit.explain.margins import Margin
-from cwtorch.audit.explain.nerve import Decision, Nerve, TableNerve, decision
+from cwtorch.audit.explain.facts import Facts
+from cwtorch.audit.explain.nerve import TableNerve
 from cwtorch.audit.explain.text import narrate
 from cwtorch.audit.explain.transversals import minimal_transversal
 from cwtorch.audit.reasons import Reason
-from cwtorch.audit.roles import Roles
 from cwtorch.audit.verdict import Verdict, certify
-from cwtorch.checks import described, names_of, number
+from cwtorch.checks import described, names_of
 from cwtorch.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from cwtorch.audit.explain.findings import Finding
-    from cwtorch.audit.explain.pixels import Pixels
-
-
-class Scene(NamedTuple):
-    """What the picture shows. Images are (C,H,W), on the CPU, with black at 0 and white at 1."""
-
-    source: Tensor
-    source_title: str
-    edited: Tensor
-    roles: Roles
-    keep: Tensor | None
-    """(H,W): the audited pixels. None for all."""
-    excess: Tensor | None = None
-    """(H,W), for the adaptive loss: the error around each pixel, but for that of position, in the threshold's units."""
-    expected: Tensor | None = None
-    """The image of `witness`, NaN where it is not known. None for a convex atlas, or if only your code renders it."""
-    witness: int = 0
-    free: Tensor | None = None
-    """(H,W): the mask or the found area, with its margin."""
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
+class Explanation(Facts):
     """The reasons behind one verdict. Roles and witnesses are indices into `role_names` and `witness_names`.
 
     With a requested action, everything but `local` and `favourites` speaks of that action's witnesses alone.
@@ -67,87 +45,9 @@ class Explanation:
         margin: if most blocked roles hug the mask, a `free_margin` that was found to clear them.
     """
 
-    accepted: bool
-    valid: bool
-    reason: Reason
-    grade: float
-    lower: float
-    local: float
-    audited: float
-    threshold: float
-    exceptions: int
-    witness: int
-    certificate: list[int]
-    repair: list[int]
-    repair_witness: int
-    repair_range: tuple[int, int]
-    nerve: Nerve
-    costs: Tensor
-    candidates: list[int]
-    action: str | None = None
-    parameters: dict[str, float] | None = None
-    repair_parameters: dict[str, float] | None = None
-    scene: Scene | None = None
-    verdict: Verdict | None = None
-    margin: Margin | None = None
-    _role_names: Sequence[str] | None = None
-    _witness_names: Sequence[str] | None = None
-    _blockers: dict[int, list[int]] = field(default_factory=dict)
-    _fits: tuple[Sequence[str], Tensor] | None = None
-
-    @cached_property
-    def role_names(self) -> tuple[str, ...]:
-        return tuple(self._role_names or (f"role {role}" for role in range(self.costs.shape[1])))
-
-    @cached_property
-    def witness_names(self) -> tuple[str, ...]:
-        return tuple(self._witness_names or map(str, range(len(self.costs))))
-
-    @cached_property
-    def blockers(self) -> dict[int, list[int]]:
-        """For each candidate, the roles that it fails. For a convex one, a few that no parameters fit together."""
-        over = (self.costs > self.threshold) | ~self.costs.isfinite()
-        return self._blockers or {witness: over[witness].nonzero()[:, 0].tolist() for witness in self.candidates}
-
-    @cached_property
-    def favourites(self) -> list[str | None]:
-        """The name of each role's own best witness, or None where even that fails.
-
-        For a convex atlas, the choice is among a few fits that together cover as many roles as they can.
-        """
-        names, costs = self._fits or (self.witness_names, self.costs)
-        least, best = costs.nan_to_num(torch.inf, torch.inf).min(0)
-        first = 0 if self._fits else self.repair_witness
-        best = torch.where(costs[first] == least, first, best)  # a flat region ties, and then sides with the rest
-        fits = (least <= self.threshold) & least.isfinite()
-        return [names[index] if fit else None for index, fit in zip(best.tolist(), fits.tolist(), strict=True)]
-
-    @cached_property
-    def pixels(self) -> "Pixels | None":
-        """The edit beside its witness's image, if the pair is valid and there is one."""
-        if not self.valid or self.grade == np.inf or self.scene is None or self.scene.expected is None:
-            return None
-        from cwtorch.audit.explain.pixels import Pixels  # SciPy's filters take a while to import
-
-        return Pixels(self.scene, self.scene.expected)
-
-    @cached_property
-    def findings(self) -> "list[Finding]":
-        """What is wrong and where, worst first. Empty if the pair is accepted or invalid, or `pixels` is None."""
-        if self.accepted or self.pixels is None:
-            return []
-        from cwtorch.audit.explain.findings import findings_of
-
-        return findings_of(self, self.pixels)
-
     @cached_property
     def text(self) -> str:
         return narrate(self)
-
-    def decide(self, delta: float = 0) -> Decision:
-        """The verdict if every cost may be wrong by up to `delta`, as in (14). An invalid pair is undecided."""
-        delta = number("delta", delta, 0)
-        return decision(self.lower - delta, self.grade + delta, self.nerve.threshold) if self.valid else "undecided"
 
     def figure(self) -> "Figure":
         """Source, edit, and where they disagree; or, without images, the table of costs."""

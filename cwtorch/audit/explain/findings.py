@@ -1,19 +1,19 @@
 """What is wrong with an edit, and where: its blocked roles, grouped by the way in which they fail."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from cwtorch.audit.explain import phrases
 from cwtorch.audit.explain.motion import motion_of
 from cwtorch.audit.explain.pixels import Flags, Look, Numbers, Pixels, connected, grown
+from cwtorch.audit.explain.scene import Margin, Scene
 from cwtorch.audit.explain.steps import Step, tone_step
+from cwtorch.audit.verdict import Verdict
 from cwtorch_kernels.adaptive.reference import COARSE, COLOUR, INVENTED, LOST, POSITION
-
-if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Explanation
 
 Kind = Literal[
     "moved", "brighter", "darker", "colour", "lost detail", "invented detail", "texture", "content", "rim", "everywhere"
@@ -94,17 +94,28 @@ def _predicate(kind: Kind, look: Look, is_plural: bool) -> str:
     }[kind]
 
 
+class Case(NamedTuple):
+    """The fields of an `Explanation` that findings come from. `limit` is the threshold as the costs' dtype has it."""
+
+    scene: Scene
+    costs: Tensor
+    threshold: float
+    limit: float
+    role_names: Sequence[str]
+    verdict: Verdict | None
+    margin: Margin | None
+
+
 class _Search:
     """Takes findings out of `left`, the flags on the blocked roles that none accounts for yet."""
 
-    def __init__(self, why: "Explanation", pixels: Pixels) -> None:
-        assert why.scene is not None
+    def __init__(self, why: Case, pixels: Pixels) -> None:
         self.why, self.scene, self.pixels = why, why.scene, pixels
         self.costs = why.costs[why.scene.witness].double().numpy()
         self.sizes = pixels.role_sums(pixels.keep)
-        self.left: Flags = (self.costs > why.nerve.threshold) & (self.sizes > 0)
+        self.left: Flags = (self.costs > why.limit) & (self.sizes > 0)
         errors = getattr(why.verdict, "errors", None)
-        self.excess = None if errors is None else errors.excess[0].double().cpu().numpy()
+        self.excess = None if errors is None else errors.excess[0].cpu().double().numpy()
         self.warp = getattr(why.verdict, "warp", None)
         self.heat = pixels.difference if why.scene.excess is None else pixels.reduced(why.scene.excess)
 
@@ -161,7 +172,7 @@ class _Search:
         rest = scale * (step.fitted[height // 2, width // 2] - step.size * step.area[height // 2, width // 2])
         if self.warp is not None:
             centre = np.array([self.pixels.width - 1, self.pixels.height - 1, 2]) / 2
-            rest = rest + centre[:2] - self.warp[0].double().cpu().numpy() @ centre
+            rest = rest + centre[:2] - self.warp[0].cpu().double().numpy() @ centre
         return step.reversed() if np.hypot(*(rest + scale * step.size)) < np.hypot(*rest) else step
 
     def _part(self, area: Flags) -> tuple[str, bool]:
@@ -278,7 +289,7 @@ class _Search:
             yield self._taken(roles, area, kind, look, f"{place} {predicate}", place)
 
 
-def findings_of(why: "Explanation", pixels: Pixels) -> list[Finding]:
+def findings_of(why: Case, pixels: Pixels) -> list[Finding]:
     """Worst first."""
     search = _Search(why, pixels)
     found = [*search.rim(), *search.moves(), *search.seam(), *search.everywhere()]

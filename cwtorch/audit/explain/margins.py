@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from cwtorch.audit.explain.facts import Facts
+from cwtorch.audit.explain.scene import Margin
 from cwtorch.audit.verdict import Verdict
 from cwtorch_kernels.scope.op import keep_pixels
-
-if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Explanation
 
 GROWTHS = (2, 4, 8, 12, 16, 24, 32, 48, 64)
 WIDEST = 1 / 16
@@ -19,15 +17,7 @@ RIM = 1 / 128
 """The width of the band that counts as touching the mask, as such a share."""
 
 
-class Margin(NamedTuple):
-    """A `free_margin` that was tried, the blocked roles that it cleared, and whether the pair then passed."""
-
-    size: int
-    roles: list[int]
-    accepted: bool
-
-
-def _roles_on_the_rim(why: "Explanation", blocked: list[int], side: float) -> list[int]:
+def _roles_on_the_rim(why: Facts, blocked: list[int], side: float) -> list[int]:
     """The blocked roles that touch the mask, if their error is no smaller there than further out."""
     scene = why.scene
     assert scene is not None and scene.free is not None
@@ -44,7 +34,7 @@ def _roles_on_the_rim(why: "Explanation", blocked: list[int], side: float) -> li
     return roles
 
 
-def suggested_margin(why: "Explanation", margin: int, audit: Callable[[int], Verdict]) -> Margin | None:
+def suggested_margin(why: Facts, margin: int, audit: Callable[[int], Verdict]) -> Margin | None:
     """The least margin that clears the most roles, if most blocked roles hug the mask.
 
     `margin` is the auditor's own, and `audit` gives the pair's verdict under another.

@@ -38,7 +38,7 @@ class Nerve(ABC):
         return self.decide(0, roles) == "accepted"
 
     def grade(self, roles: Iterable[int] | None = None) -> float:
-        """F^[s](S) of (5), for these roles alone; by default for all."""
+        """The grade of these roles alone, as in (5); by default of all."""
         return self._bounds(self._subset(roles))[1]
 
     def decide(self, delta: float, roles: Iterable[int] | None = None) -> Decision:

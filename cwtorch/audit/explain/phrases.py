@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cwtorch.wording import first_few
+
 LISTED = 4
 """Names given in one list before the rest are only counted."""
 HUES = ("redder", "yellower", "greener", "more cyan", "bluer", "more magenta")
@@ -23,9 +25,9 @@ def listed(names: Sequence[str], total: int | None = None, *, most: int = LISTED
     >>> listed(["a", "b", "c"]), listed(list("abcdef"))
     ('a, b and c', 'a, b, c, d and 2 more')
     """
-    more = (len(names) if total is None else total) - most
-    parts = [*names[:most], *([f"{more} more"] if more > 0 else [])]
-    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+    if len(names) == 1 or (len(names) if total is None else total) > most:
+        return first_few(names, most, show=str, total=total)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional as F
 
-if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Scene
+from cwtorch.audit.explain.scene import Scene
 
 Flags = NDArray[np.bool_]
 Numbers = NDArray[Any]
@@ -40,7 +39,7 @@ class Look(NamedTuple):
 class Pixels:
     """Planes are (h,w), `step` pixels of the pair to an entry. Both images are 0 outside `keep`."""
 
-    def __init__(self, scene: "Scene", expected: Tensor) -> None:
+    def __init__(self, scene: Scene, expected: Tensor) -> None:
         self.height, self.width = scene.edited.shape[1:]
         self.step = max(round(math.sqrt(self.height * self.width) / SIDE), 1)
         keep = (scene.edited + expected).isfinite().all(0)

@@ -17,7 +17,8 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cwtorch.audit.explain.explanation import Explanation, Scene
+from cwtorch.audit.explain.facts import Facts
+from cwtorch.audit.explain.scene import Scene
 from cwtorch.audit.reasons import Reason
 from cwtorch_kernels.adaptive.reference import POSITION
 
@@ -96,7 +97,7 @@ class Canvas:
         return (weights / weights.sum((1, 2), keepdim=True).clamp(min=1e-30)).argmax(0).numpy()
 
 
-def _favourites(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+def _favourites(axes: Axes, why: Facts, canvas: Canvas) -> None:
     labels = canvas.labels()
     shown = [why.favourites[role] for role in np.unique(labels[canvas.keep])]
     ranked = [name for name, _ in Counter(shown).most_common() if name is not None]
@@ -116,7 +117,7 @@ def _number(axes: Axes, number: int, x: float, y: float) -> None:
     axes.annotate(str(number), (x, y), (3, -3), textcoords="offset points", annotation_clip=False, **style)
 
 
-def _free_area(axes: Axes, why: Explanation, canvas: Canvas) -> list[tuple[str, str]]:
+def _free_area(axes: Axes, why: Facts, canvas: Canvas) -> list[tuple[str, str]]:
     """Outline it, and give its entry for a legend."""
     if canvas.free is None:
         return []
@@ -124,7 +125,7 @@ def _free_area(axes: Axes, why: Explanation, canvas: Canvas) -> list[tuple[str, 
     return [(FREE, "mask" if getattr(why.verdict, "free", None) is None else "taken for the intended edit")]
 
 
-def _heat(why: Explanation, scene: Scene, canvas: Canvas) -> tuple[NDArray[Any], list[str]]:
+def _heat(why: Facts, scene: Scene, canvas: Canvas) -> tuple[NDArray[Any], list[str]]:
     """The map (H,W), from 0 to 1, and what its last three colours stand for."""
     if scene.excess is None:
         assert why.pixels is not None
@@ -139,7 +140,7 @@ def _heat(why: Explanation, scene: Scene, canvas: Canvas) -> tuple[NDArray[Any],
     return np.interp(excess / max(why.threshold, 1e-12), EXCESS, np.linspace(0, 1, 4)), labels
 
 
-def _errors(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+def _errors(axes: Axes, why: Facts, canvas: Canvas) -> None:
     assert why.scene is not None
     heat, labels = _heat(why, why.scene, canvas)
     colours, grey = HEAT(np.where(canvas.keep, heat, 0)), 0.15 + 0.6 * canvas.edited.mean(2, keepdims=True)
@@ -150,7 +151,7 @@ def _errors(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     _legend(axes, entries + _free_area(axes, why, canvas))
 
 
-def _findings(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+def _findings(axes: Axes, why: Facts, canvas: Canvas) -> None:
     shown = why.findings[:LISTED]
     lit = np.full(canvas.keep.shape, not shown)
     for place, finding in enumerate(shown, 1):
@@ -167,7 +168,7 @@ def _findings(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     _legend(axes, entries + [(MARK, f"{len(why.findings) - LISTED} more")] * (len(why.findings) > LISTED))
 
 
-def _certificate(axes: Axes, why: Explanation, canvas: Canvas) -> None:
+def _certificate(axes: Axes, why: Facts, canvas: Canvas) -> None:
     lit = np.full(canvas.keep.shape, not why.certificate)
     for place, role in enumerate(why.certificate, 1):
         inside = canvas.inside(role)
@@ -180,7 +181,7 @@ def _certificate(axes: Axes, why: Explanation, canvas: Canvas) -> None:
     _legend(axes, entries + [(MARK, f"{len(why.certificate) - LISTED} more")] * (len(why.certificate) > LISTED))
 
 
-def _panels(why: Explanation, scene: Scene) -> dict[str, Callable[[Axes, Explanation, Canvas], None]]:
+def _panels(why: Facts, scene: Scene) -> dict[str, Callable[[Axes, Facts, Canvas], None]]:
     """What is drawn after the source and the edit, by title."""
     certificate = "Certificate" if why.certificate else "No certificate"
     if why.reason >= Reason.FLAT_SOURCE:  # costs under a fit that is of no use prove nothing
@@ -195,7 +196,7 @@ def _panels(why: Explanation, scene: Scene) -> dict[str, Callable[[Axes, Explana
     return {errors: _errors, "Findings" if why.findings else "No findings": _findings}
 
 
-def _pair(why: Explanation, scene: Scene) -> Figure:
+def _pair(why: Facts, scene: Scene) -> Figure:
     canvas, drawn = Canvas(scene), _panels(why, scene)
     height = 2.85 * min(max(canvas.edited.shape[0] / canvas.edited.shape[1], 0.25), 1.5)
     titles = [scene.source_title, "Edit", *drawn]
@@ -219,7 +220,7 @@ def _pair(why: Explanation, scene: Scene) -> Figure:
     return figure
 
 
-def _table(why: Explanation) -> Figure:
+def _table(why: Facts) -> Figure:
     count, roles = why.costs.shape
     figure = Figure(figsize=(8, min(2.2 + 0.25 * count, 6)), dpi=100, layout="constrained")
     axes = figure.add_subplot(xlabel="role (the certificate is outlined)", ylabel="witness", title=_headline(why))
@@ -239,7 +240,7 @@ def _table(why: Explanation) -> Figure:
     return figure
 
 
-def _headline(why: Explanation) -> str:
+def _headline(why: Facts) -> str:
     if not why.valid:
         return f"No result: {why.reason.text}" if why.reason >= Reason.FLAT_SOURCE else "No result"
     word = "Accepted" if why.accepted else "Rejected"
@@ -247,7 +248,7 @@ def _headline(why: Explanation) -> str:
     return f"{word}: grade {why.grade:.3g}{local}, threshold {why.threshold:.3g}"
 
 
-def draw(why: Explanation) -> Figure:
+def draw(why: Facts) -> Figure:
     """Source, edit, and where they disagree; or, without images, the table of costs."""
     with rc_context({"text.parse_math": False, "text.usetex": False}):  # users' names are text, not TeX
         return _table(why) if why.scene is None else _pair(why, why.scene)

@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cwtorch.audit.explain import excused
+from cwtorch.audit.explain.facts import Facts
 from cwtorch.audit.explain.phrases import LISTED, counted, listed
+from cwtorch.audit.explain.scene import Scene
 from cwtorch.audit.reasons import Reason
-
-if TYPE_CHECKING:
-    from cwtorch.audit.explain.explanation import Explanation, Scene
+from cwtorch.wording import first_few
 
 TOLD = 3
 """Findings that get a sentence each."""
@@ -22,27 +21,27 @@ _REMEDIES = {
 }
 
 
-def _roles(why: "Explanation", roles: Sequence[int]) -> str:
+def _roles(why: Facts, roles: Sequence[int]) -> str:
     return listed([f'"{why.role_names[role]}"' for role in roles[:LISTED]], len(roles))
 
 
 def described_witness(name: str, parameters: dict[str, float] | None) -> str:
     values = [f"{key} = {round(value, 3) + 0.0:g}" for key, value in (parameters or {}).items()]
-    return f"{name} ({', '.join(values[:8] + ['...'] * (len(values) > 8))})" if values else name
+    return f"{name} ({first_few(values, 8, show=str)})" if values else name
 
 
-def _witness(why: "Explanation", witness: int, parameters: dict[str, float] | None) -> str:
+def _witness(why: Facts, witness: int, parameters: dict[str, float] | None) -> str:
     return described_witness(f'"{why.witness_names[witness]}"', parameters)
 
 
-def _scores(why: "Explanation") -> str:
+def _scores(why: Facts) -> str:
     """Grade and threshold, with as many digits as it takes to tell them apart."""
     digits = next((n for n in range(3, 17) if f"{why.grade:.{n}g}" != f"{why.threshold:.{n}g}"), 3)
     side = "within" if why.accepted else "above"
     return f"the grade {why.grade:.{digits}g} is {side} the threshold {why.threshold:.{digits}g}"
 
 
-def _no_result(why: "Explanation") -> str:
+def _no_result(why: Facts) -> str:
     if why.reason is Reason.NOTHING_TO_AUDIT:
         roles = f"more roles with audited pixels than {counted(why.exceptions, 'exception')}"
         return f"there is nothing to audit. An audit needs {roles}, and enough of those pixels."
@@ -54,7 +53,7 @@ def _no_result(why: "Explanation") -> str:
     return f"{advice} {_REMEDIES[why.reason]}" if why.reason in _REMEDIES else advice
 
 
-def _conflict(why: "Explanation") -> list[str]:
+def _conflict(why: Facts) -> list[str]:
     family = "No witness" if why.action is None else f'No witness of "{why.action}"'
     if len(why.certificate) == 1:
         return [f"{family} explains {_roles(why, why.certificate)}."]
@@ -72,7 +71,7 @@ def _conflict(why: "Explanation") -> list[str]:
     return sentences
 
 
-def _repair(why: "Explanation") -> str:
+def _repair(why: Facts) -> str:
     (least, most), roles = why.repair_range, len(why.role_names)
     if most == roles:
         return "No witness explains any role." if least == most else "No witness was found that explains any role."
@@ -81,7 +80,7 @@ def _repair(why: "Explanation") -> str:
     return f"Giving up {most} of {roles} roles ({_roles(why, why.repair)}) lets {kept} explain the rest{proved}."
 
 
-def _findings(why: "Explanation") -> list[str]:
+def _findings(why: Facts) -> list[str]:
     sentences = [finding.text for finding in why.findings[:TOLD]]
     if sentences and why.scene is not None:
         blocked = set(why.blockers[why.scene.witness])
@@ -90,7 +89,7 @@ def _findings(why: "Explanation") -> list[str]:
     return sentences
 
 
-def _margin(why: "Explanation") -> list[str]:
+def _margin(why: Facts) -> list[str]:
     if why.margin is None:
         return []
     cleared = f"clears {len(why.margin.roles)} of the {len(why.blockers[why.witness])}"
@@ -104,12 +103,12 @@ def margin_in(text: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _share(box: tuple[int, int, int, int], scene: "Scene") -> float:
+def _share(box: tuple[int, int, int, int], scene: Scene) -> float:
     left, top, right, bottom = box
     return (right - left) * (bottom - top) / scene.edited[0].numel()
 
 
-def _excused(why: "Explanation") -> list[str]:
+def _excused(why: Facts) -> list[str]:
     free, warp, curves = (getattr(why.verdict, name, None) for name in ("free", "warp", "tone"))
     sentences = [] if free is None else [excused.intended_edit(free[0])]
     if warp is not None and curves is not None and why.scene is not None:
@@ -123,7 +122,7 @@ def _excused(why: "Explanation") -> list[str]:
     return sentences
 
 
-def _rejection(why: "Explanation") -> list[str]:
+def _rejection(why: Facts) -> list[str]:
     """A certificate tells nothing more where there is one witness, or where every witness fails all over."""
     is_told = why.findings and (len(why.candidates) == 1 or why.findings[0].kind == "everywhere")
     is_told = is_told and not (why.local <= why.nerve.threshold and len(why.witness_names) > 1)
@@ -131,7 +130,7 @@ def _rejection(why: "Explanation") -> list[str]:
     return [f"Rejected: {_scores(why)}.", *_findings(why), *proof, *_margin(why)]
 
 
-def _untried(why: "Explanation") -> list[str]:
+def _untried(why: Facts) -> list[str]:
     if why.accepted or why.decide() != "undecided":
         return []
     if getattr(why.verdict, "warp", None) is not None:
@@ -139,7 +138,7 @@ def _untried(why: "Explanation") -> list[str]:
     return [f"A witness that was not tried could still pass: the grade may be as low as {why.lower:.3g}."]
 
 
-def _acceptance(why: "Explanation") -> list[str]:
+def _acceptance(why: Facts) -> list[str]:
     over = (why.costs[why.witness] > why.threshold).nonzero()[:, 0].tolist()
     but = f" but {_roles(why, over)}" if over else ""
     is_fitted = getattr(why.verdict, "warp", None) is not None
@@ -147,7 +146,7 @@ def _acceptance(why: "Explanation") -> list[str]:
     return [f"Accepted: {_scores(why)}.", f"{witness} explain{'' if is_fitted else 's'} every role{but}."]
 
 
-def narrate(why: "Explanation") -> str:
+def narrate(why: Facts) -> str:
     if not why.valid or why.grade == math.inf:
         return f"No result: {_no_result(why)}"
     sentences = [*(_acceptance(why) if why.accepted else _rejection(why)), *_excused(why), *_untried(why)]

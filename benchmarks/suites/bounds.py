@@ -139,7 +139,7 @@ def confidence(device):
     both, total, cost = np.r_[sums, -sums], np.ones((1, len(relation))), 1.0 * (relation.cols > relation.rows)
 
     def product():
-        bounds = cw.confidence_bounds(counts0, counts1, "improvement", cw.Relation.band(3, 1))
+        bounds = cw.confidence_bounds(counts0, counts1, "improvement", cw.Relation.band(3, 1), method="clopper-pearson")
         return torch.stack([bounds.lower, bounds.upper], 1)
 
     def linprog_loop():

@@ -13,7 +13,7 @@ from cwtorch.bounds.inputs import Floats
 from cwtorch.errors import InputError
 
 
-def clopper_pearson(hits: Any, trials: Any, tail: float) -> tuple[Floats, Floats]:
+def clopper_pearson(hits: Any, trials: Any, tail: Floats | float) -> tuple[Floats, Floats]:
     """Limits (21) and (22) for a binomial probability. Each is wrong with probability at most `tail`.
 
     The counts need not be whole, as an effective sample size is not.

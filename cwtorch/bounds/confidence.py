@@ -1,4 +1,4 @@
-"""Intervals that cover the whole sharp interval when the marginals are estimated from counts (Theorem 7)."""
+"""Intervals that cover the whole sharp interval when the marginals are estimated from counts."""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +10,28 @@ import torch
 from torch import Tensor
 
 from cwtorch.bounds import inputs, payoffs
-from cwtorch.bounds.calibration import Budget, clopper_pearson
+from cwtorch.bounds.calibration import Budget
 from cwtorch.bounds.inputs import Flags, Floats
-from cwtorch.bounds.query import MAX_BATCH_CELLS, Assumptions, BoundsQuery, Constraint, budget_masses, by_label
+from cwtorch.bounds.limits import cells
+from cwtorch.bounds.limits.automatic import automatic_ends
+from cwtorch.bounds.limits.dual import dual_ends
+from cwtorch.bounds.query import (
+    MAX_BATCH_CELLS,
+    Assumptions,
+    BoundsQuery,
+    Constraint,
+    budget_masses,
+    by_label,
+    conditions,
+)
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import LEAST_GIVEN
-from cwtorch.bounds.solvers.solver import Solver
 from cwtorch.bounds.solvers.transport import ROUNDING
 from cwtorch.checks import choice, whole_number
-from cwtorch.errors import InputError, SolverError
+from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
 
-METHODS = ("clopper-pearson", "hoeffding", "dual")
+METHODS = ("auto", "clopper-pearson", "hoeffding", "dual")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +78,7 @@ def confidence_bounds(
     relation: Relation | None = None,
     budget: Any = 0.0,
     alpha: float = 0.05,
-    method: str = "clopper-pearson",
+    method: str = "auto",
     *,
     given: Any = None,
     constraints: Sequence[Constraint] = (),
@@ -81,42 +91,42 @@ def confidence_bounds(
 
     Args:
         counts0, counts1: (K₀,) and (K₁,) units seen in each state, or batches of them.
-        method: "clopper-pearson" or "hoeffding" put a band around every cell. "dual" bounds two means
-            instead, and is narrower with many states; it takes no `given` or `constraints`.
-        seed: of the split that "dual" makes. Fix it before seeing any result.
+        method: "auto" uses the limits that suit the payoff and the relation. "clopper-pearson", the paper's method,
+            and "hoeffding" put a band around every state's share. "dual" bounds two means after a random split,
+            which suits large samples and many states; it takes no `given` or `constraints`.
+        seed: of the split that "dual" makes, as "auto" does for a custom payoff of no special form on many states.
+            Fix it before seeing any result.
 
     >>> c = confidence_bounds([550, 350, 100], [200, 500, 300], "improvement", Relation.band(3, 1))
-    >>> round(c.lower.item(), 6), round(c.upper.item(), 6), c.compatible.item()
-    (0.407277, 0.755785, True)
+    >>> round(c.lower.item(), 2), round(c.upper.item(), 2), c.compatible.item()
+    (0.44, 0.76, True)
     """
     choice("method", method, METHODS)
     alpha, seed = inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
-    if method == "dual" and (given is not None or constraints):
-        raise InputError("method is 'dual', which takes no given or constraints. Use 'clopper-pearson'.")
     counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, payoff, relation, budget, given)
     samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
     device = inputs.device_of(counts0, counts1, payoff)
     query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
+    if method == "dual" and (query.counted is not None or constraints):
+        raise InputError("method is 'dual', which takes no given, conditional query or constraints. Use 'auto'.")
     beta = (query.relation.beta or 0.0) + (budget.beta if isinstance(budget, Budget) else 0.0)
     if alpha + beta >= 1:
         raise InputError(f"alpha is {alpha} and beta {beta}, which leaves no confidence. Lower one.")
 
-    solve = _solver(query, samples, alpha, method, solver)
-    if query.counted is not None:
-        ends, compatible, informative = _ratios(solve, query.counted)
-    elif method == "dual":
-        ends, compatible, informative = _dual(solve, samples, alpha, seed)
+    counts = query.side_by_side(*samples).numpy()
+    if method == "auto":
+        split_seed = None if isinstance(payoff, str) else seed
+        ends, compatible, informative, deficiency = automatic_ends(query, counts, alpha, split_seed, solver)
     else:
-        ends, answer = solve(query.payoff.detach().numpy()[:, None])
-        compatible = informative = answer.feasible
+        ends, compatible, informative, deficiency = _named_method(query, counts, alpha, method, seed, solver)
     if not informative.all():
         ends = np.where(informative[:, None], ends, _payoff_range(query, payoff))
-    results = ends[:, 0], ends[:, 1], compatible, ~informative, solve.hall.deficiency
-    lower, upper, passed, vacuous, deficiency = map(query.shaped, results)
+    results = ends[:, 0], ends[:, 1], compatible, ~informative, deficiency
+    lower, upper, passed, vacuous, lacking = map(query.shaped, results)
     unproved = query.relation.caveat and not isinstance(budget, Budget) and (query.budgets < 1).any()
     level = math.nan if unproved else 1 - alpha - beta
-    return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, deficiency, level, method)
+    return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, lacking, level, method)
 
 
 @uncompiled
@@ -133,60 +143,37 @@ def compatibility(
     samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
     regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
     query = BoundsQuery(regimes, "no-change", relation, 0.0, inputs.device_of(counts0, counts1))
-    deficiency = query.shaped(_solver(query, samples, alpha, "clopper-pearson").hall.deficiency)
+    solve = cells.programs(query, query.side_by_side(*samples).numpy(), cells.equal_tail(query, alpha))
+    deficiency = query.shaped(solve.hall.deficiency)
     budgets = torch.from_numpy(budget_masses(budget)).to(query.device)
     inputs.batch_shape(counts=query.batch, budget=budgets.shape)
     return Compatibility(deficiency <= budgets + ROUNDING, deficiency)
 
 
-def _solver(query: BoundsQuery, samples: Sequence[Floats], alpha: float, method: str, name: str = "auto") -> Solver:
-    """The programs over a simultaneous region: each of the 2(K₀ + K₁) limits is wrong with equal chance."""
-    tail, bands = alpha / (2 * sum(query.shape)), []
-    for counts in samples:
-        units = counts.sum(-1, keepdims=True)
-        if method == "hoeffding":
-            radius = np.sqrt(-math.log(tail) / (2 * units))
-            bands.append(((counts / units - radius).clip(0, 1), (counts / units + radius).clip(0, 1)))
-        else:
-            bands.append(clopper_pearson(counts, units, tail))
-    low, high = (query.side_by_side(*limits).numpy() for limits in zip(*bands, strict=True))
-    return Solver(query, low, high, name=name)
-
-
-def _ratios(solve: Solver, counted: Flags) -> tuple[Floats, Flags, Flags]:
-    """Both ends of numerator / denominator, and where they are compatible and informative.
-
-    An end is the r at which the extreme of numerator − r·denominator is 0. Dinkelbach's iteration finds it
-    in a few linear programs, each of them checked, and gives the optimum of the Charnes–Cooper program.
-    """
-    rows, payoff = counted[:, None].astype(float), solve.query.payoff.detach().numpy()[:, None]
-    shares, answer = solve(rows)
-    compatible = answer.feasible.copy()
-    solve.feasible = informative = compatible & (shares[:, 0] >= LEAST_GIVEN)
-    ends, sizes = np.zeros_like(shares), abs(payoff)
-    for step in range(100):
-        share = np.where(informative[:, None], (answer.flows * rows).sum(-1), 1)
-        ratios = (answer.flows * payoff).sum(-1) / share
-        size = (answer.flows * sizes).sum(-1) / share
-        if step and ((ends - ratios) * [1, -1] <= 1e-11 * size)[informative].all():
-            return ends, compatible, informative
-        ends = np.where(informative[:, None], ratios, 0)
-        _, answer = solve(payoff - ends[..., None] * rows, scale=abs(ends))
-    raise SolverError("the conditional interval did not settle in 100 steps.")
-
-
-def _dual(solve: Solver, samples: Sequence[Floats], alpha: float, seed: int) -> tuple[Floats, Flags, Flags]:
-    from cwtorch.bounds.dual import dual_ends
-
-    query = solve.query
-    ends = dual_ends(query, query.side_by_side(*samples).numpy(), solve.feasible, alpha, seed)
-    # Ends that cross prove that one of them is wrong, so nothing is lost by giving the payoff's range.
-    return ends, solve.feasible, solve.feasible & (ends[:, 0] <= ends[:, 1])
+def _named_method(
+    query: BoundsQuery, counts: Floats, alpha: float, method: str, seed: int, solver: str
+) -> tuple[Floats, Flags, Flags, Floats]:
+    """(B,2) the ends; where they are compatible, and informative; and the deficiency."""
+    solve = cells.programs(
+        query, counts, cells.equal_tail(query, alpha), hoeffding=method == "hoeffding", solver=solver
+    )
+    if query.counted is not None:
+        ends, shares, compatible = cells.ratios(solve, query.counted)
+        informative = compatible & (shares[:, 0] >= LEAST_GIVEN)
+    elif method == "dual":
+        ends, compatible = dual_ends(query, counts, solve.feasible, alpha, seed), solve.feasible
+        # Ends that cross prove that one of them is wrong, so nothing is lost by giving the payoff's range.
+        informative = compatible & (ends[:, 0] <= ends[:, 1])
+    else:
+        ends, compatible = cells.ends(solve)
+        informative = compatible
+    return ends, compatible, informative, solve.hall.deficiency
 
 
 def _payoff_range(query: BoundsQuery, payoff: Any) -> Floats:
     """(B,2) the least and greatest finite payoff in the rows of `given`, whatever the relation."""
     most = min(payoffs.SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff))
+    payoff = conditions(payoff, None, query.shape)[0]
     values, kept = payoffs.finite_values(payoff, query.support, query.given, query.device, most)
     ends = np.stack([np.where(kept, values, math.inf).min(-1), np.where(kept, values, -math.inf).max(-1)], -1)
     ends = np.where(kept.any(-1, keepdims=True), ends, [-math.inf, math.inf])

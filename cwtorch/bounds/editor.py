@@ -11,6 +11,7 @@ from cwtorch.bounds import inputs, payoffs
 from cwtorch.bounds.calibration import bounded_mean, clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
 from cwtorch.bounds.inputs import Floats
+from cwtorch.bounds.query import conditions
 from cwtorch.bounds.sharp import SharpBounds
 from cwtorch.bounds.solvers.certificate import TOLERANCE
 from cwtorch.errors import InputError
@@ -74,7 +75,9 @@ def check_editor(
         raise InputError("bounds is from an infeasible program. Widen its relation, or allow a budget.")
     rows, cols = inputs.pairs(features0, features1, relation.shape, ("features0", "features1"))
     broken = ~relation.contains(rows, cols).numpy()
-    kept = slice(None) if bounds.given is None else bounds.given.cpu().numpy()[rows]
+    payoff = conditions(payoff, None, relation.shape)[0]
+    given, states = (bounds.given, rows) if bounds.given1 is None else (bounds.given1, cols)
+    kept = slice(None) if given is None else given.cpu().numpy()[states]
     with torch.no_grad():
         values = payoffs.evaluate(payoff, rows[kept], cols[kept], relation.shape, bounds.lower.device)
     if values.ndim > 1:

@@ -15,6 +15,7 @@ from cwtorch.bounds.calibration import Budget
 from cwtorch.bounds.errors import PrecisionError
 from cwtorch.bounds.inputs import Floats
 from cwtorch.bounds.relation import Relation, resolve
+from cwtorch.checks import choice
 from cwtorch.errors import InputError
 
 MAX_VARIABLES = 250_000
@@ -25,6 +26,9 @@ MAX_BUDGET_CELLS = 1_000_000
 
 MAX_BATCH_CELLS = 100_000_000
 """The most cells of all programs of a batch together: about 5 GB."""
+
+CAUSES = ("necessity", "sufficiency")
+"""Queries that are "improvement" among the units that could have risen, as seen in regime 1 or in regime 0."""
 
 MAX_WEIGHT_RATIO = 1e8
 """HiGHS takes a weight below 1e-9 of its constraint's largest for 0."""
@@ -59,17 +63,19 @@ class Assumptions:
         relation: the admissible pairs of states.
         budget: the mass allowed outside them.
         given: (K₀,) or (...,K₀) booleans, the factual states conditioned on; or None.
+        given1: the same for the states of regime 1, on which "necessity" conditions.
         caveat: why the interval may be too narrow, if the relation's origin gives a reason; or None.
     """
 
     relation: Relation
     budget: Tensor
     given: Tensor | None
+    given1: Tensor | None
     caveat: str | None
 
 
 def refuse_large_program(
-    cells: int, limit: int = MAX_VARIABLES, kind: str = "constraints, HiGHS, the layer and dual"
+    cells: int, limit: int = MAX_VARIABLES, kind: str = "constraints, HiGHS and the layer"
 ) -> None:
     if cells > limit:
         raise InputError(
@@ -95,7 +101,9 @@ class BoundsQuery:
     Attributes:
         support: the cells that get a variable: the relation's, or all of them under a budget.
         payoff: (1 or B, E) on the support, zero outside `given`, with its graph.
-        counted: (B,E) which cells lie in the rows of `given`; or None.
+        given, given1: (...,K₀) and (...,K₁) the states conditioned on. At most one is not None.
+        condition: (B,N) the same over the rows and then the columns; or None.
+        counted: (B,E) which cells meet the condition; or None.
         weights, limits: (C,E) and (B,C), the budget (first, if `budgeted`) and then the user's constraints.
     """
 
@@ -122,19 +130,22 @@ class BoundsQuery:
             refuse_large_program(k0 * k1, MAX_BUDGET_CELLS, "a budget, which makes every cell a variable")
             self.support = Relation.full(self.shape)
 
-        values, self.given = self.on_support(payoff, "payoff"), _states(given, k0)
+        payoff, self.given, self.given1 = conditions(payoff, given, self.shape)
+        values, states = self.on_support(payoff, "payoff"), self.given if self.given1 is None else self.given1
         self.batch = inputs.batch_shape(
             **{name: shape[:-1] for name, shape in regimes.items()},
             payoff=values.shape[:-1],
             budget=budgets.shape,
-            given=() if self.given is None else self.given.shape[:-1],
+            given=() if states is None else states.shape[:-1],
         )
         refuse_large_batch(math.prod(self.batch) * max(len(self.support), k0 + k1), "Split the batch.")
         self.budgets: Floats = np.full(self.batch, budgets).ravel()
         self.payoff = inputs.flat(values, self.batch if values.ndim > 1 else ())
-        self.counted = None
-        if self.given is not None:
-            self.counted = inputs.flat(self.given, self.batch).numpy()[:, self.support.rows]
+        self.condition = self.counted = None
+        if states is not None:
+            mask, on_rows = inputs.flat(states, self.batch), self.given1 is None
+            self.condition = torch.nn.functional.pad(mask, (0, k1) if on_rows else (k0, 0))
+            self.counted = mask.numpy()[:, self.support.rows if on_rows else self.support.cols]
             self.payoff = self.payoff * torch.from_numpy(self.counted)
         self.weights, self.limits = self._inequalities(constraints)
 
@@ -169,14 +180,18 @@ class BoundsQuery:
             [inputs.flat(torch.as_tensor(part, device="cpu"), self.batch) for part in (first, second)], dim=1
         )
 
+    def regime_totals(self, values: Floats) -> Floats:
+        """(...,N) at each state, the sum of `values` (...,N) over its regime."""
+        return np.repeat(np.add.reduceat(values, [0, self.shape[0]], axis=-1), self.shape, axis=-1)
+
     def shaped(self, values: Any) -> Tensor:
         """(B,...) in the batch shape and on the device of the inputs."""
         return torch.as_tensor(values.reshape((*self.batch, *values.shape[1:])), device=self.device)
 
-    def assumptions(self) -> tuple[Relation, Tensor, Tensor | None, str | None]:
+    def assumptions(self) -> tuple[Relation, Tensor, Tensor | None, Tensor | None, str | None]:
         """The fields of `Assumptions`."""
-        given = None if self.given is None else self.given.to(self.device)
-        return self.relation, self.shaped(self.budgets), given, self.relation.caveat
+        given, given1 = (None if states is None else states.to(self.device) for states in (self.given, self.given1))
+        return self.relation, self.shaped(self.budgets), given, given1, self.relation.caveat
 
 
 def by_label(regimes: dict[str, Any], payoff: Any, relation: Any, budget: Any = 0.0, given: Any = None) -> list[Any]:
@@ -208,6 +223,19 @@ def with_marginals(
     regimes, device = {"mu0": law0.shape, "mu1": law1.shape}, inputs.device_of(mu0, mu1, payoff)
     query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
     return query, query.side_by_side(law0, law1), rounding0 + rounding1
+
+
+def conditions(payoff: Any, given: Any, shape: tuple[int, int]) -> tuple[Any, Tensor | None, Tensor | None]:
+    """The payoff proper, and masks of the states of regime 0 and of regime 1 that a query conditions on."""
+    if not isinstance(payoff, str):
+        return payoff, _states(given, shape[0]), None
+    if choice("payoff", payoff.replace("_", "-"), [*payoffs.NAMED, *CAUSES]) not in CAUSES:
+        return payoff, _states(given, shape[0]), None
+    if shape[1] < 2:
+        raise InputError(f"payoff is {payoff!r}, and the outcome has one state. Pass laws over two or more.")
+    if payoff == "necessity":
+        return "improvement", None, _states(np.arange(shape[1]) > 0 if given is None else given, shape[1])
+    return "improvement", _states(np.arange(shape[0]) < shape[1] - 1 if given is None else given, shape[0]), None
 
 
 def _states(given: Any, states: int) -> Tensor | None:

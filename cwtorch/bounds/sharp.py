@@ -103,6 +103,8 @@ def sharp_bounds(
     Args:
         mu0, mu1: (K₀,) and (K₁,) laws of the feature in the two regimes, or batches of them.
         payoff: h, as (K₀,K₁), (B,K₀,K₁), a function of two index tensors, or a name such as "improvement".
+            "sufficiency" is P(Y₁ > Y₀ | Y₀ is not the highest state), and "necessity" P(Y₁ > Y₀ | Y₁ is not the
+            lowest). `given` replaces either condition, and for "necessity" holds states of Y₁.
         relation: the admissible pairs of states; None for all.
         budget: the mass allowed outside the relation: a number, a batch, or a calibrated `Budget`.
         given: condition on Y₀ being one of these states: their numbers, or a (K₀,) or (B,K₀) boolean mask.
@@ -128,8 +130,8 @@ def sharp_bounds(
         require_feasible(solve, solve.feasible)
 
     share = masses.new_ones(len(known), 1)
-    if query.given is not None:
-        share = (masses[:, :k0] * inputs.flat(query.given, query.batch)).sum(1, keepdim=True)
+    if query.condition is not None:
+        share = (masses * query.condition).sum(1, keepdim=True)
         mass = share.detach().numpy()[:, 0]
         slight = mass < np.maximum(LEAST_GIVEN, 1e4 * solve.shortfall)
         if on_infeasible == "raise":

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy.stats import binom, multinomial
 
 import cwtorch as cw
-from cwtorch.bounds import Constraint, Relation, calibrate_budget, compatibility, dual
+from cwtorch.bounds import Constraint, Relation, calibrate_budget, compatibility
+from cwtorch.bounds.limits import dual
 from cwtorch.bounds.query import BoundsQuery
 from tests.bounds import oracle
 from tests.bounds.oracle import MU0, MU1
@@ -16,7 +17,7 @@ STEP = Relation.band(3, 1)
 
 
 def test_known_value(device):
-    found = cw.confidence_bounds(*torch.tensor(COUNTS, device=device), "improvement", STEP)
+    found = cw.confidence_bounds(*torch.tensor(COUNTS, device=device), "improvement", STEP, method="clopper-pearson")
     assert [found.lower.item(), found.upper.item()] == pytest.approx([0.40727678, 0.75578471], abs=1e-8)
     assert found.compatible and not found.vacuous and found.level == 0.95
     assert found.lower.device.type == device.type
@@ -60,12 +61,12 @@ def test_constraints_narrow_the_interval():
     harm, gain = np.tril(np.ones((3, 3)), -1), np.triu(np.ones((3, 3)), 1)
     box = oracle.clopper_pearson(*COUNTS, 0.05)
     expected = oracle.interval(*box, gain, np.ones((3, 3)), rows=[harm.ravel()], limits=[0.02])
-    found = cw.confidence_bounds(*COUNTS, gain, constraints=[Constraint(harm, upper=0.02)])
+    found = cw.confidence_bounds(*COUNTS, gain, method="clopper-pearson", constraints=[Constraint(harm, upper=0.02)])
     assert [found.lower.item(), found.upper.item()] == pytest.approx(expected)
     assert found.upper < cw.confidence_bounds(*COUNTS, gain).upper - 0.05
 
 
-@pytest.mark.parametrize("method", ["clopper-pearson", "hoeffding", "dual"])
+@pytest.mark.parametrize("method", ["auto", "clopper-pearson", "hoeffding", "dual"])
 def test_a_rejected_relation_gives_the_whole_range_and_spares_the_batch(method):
     batch = cw.confidence_bounds(COUNTS[0], COUNTS, "improvement", Relation.band(3, 0), method=method)
     assert batch.compatible.tolist() == [True, False]
@@ -108,15 +109,11 @@ def test_dual_covers(mu0, mu1, relation, budget, units):
 def test_the_bet_behind_dual_is_fair(law):
     """Summed over every possible sample, the bound is wrong with probability at most δ, yet not never."""
     query = BoundsQuery({"counts0": (3,), "counts1": (1,)}, "harm", None, 0, torch.device("cpu"))
-    split, potentials = dual._Split(query, np.array([20.0, 12, 8, 40]), 0, 0.2), np.array([-1, 0.5, 2, 0])
-    samples = [(a, b, 30 - a - b) for a in range(31) for b in range(31 - a)]
-
-    def bound(sample, delta):
-        split.rest, split.delta = np.array([*sample, 30]), delta
-        return split.mean_bound(potentials)
-
+    samples = np.array([(a, b, 30 - a - b) for a in range(31) for b in range(31 - a)])
+    rest = np.c_[samples, np.full(len(samples), 30.0)]
+    pilot, potentials = (np.broadcast_to(row, rest.shape) for row in ([5.0, 3, 2, 10], [-1, 0.5, 2, 0]))
     for delta in (0.01, 0.2, 0.5):
-        wrong = np.array([bound(sample, delta) for sample in samples]) > potentials[:3] @ law
+        wrong = dual.mean_bound(query, potentials, pilot, rest, delta) > potentials[0, :3] @ law
         assert (chance := multinomial.pmf(samples, 30, law) @ wrong) <= delta
     assert chance > 0.02
 

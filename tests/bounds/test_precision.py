@@ -1,6 +1,7 @@
 """Payoffs and masses of very different sizes give the right value or a refusal."""
 
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,7 +42,10 @@ def test_ends_equal_rational_arithmetic_or_are_refused(seed, solver, lightness):
 @pytest.mark.parametrize("penalty", [1e12, 1e18, 1e300])
 @pytest.mark.parametrize("options", [{}, {"solver": "highs"}, {"given": [0, 2]}])
 def test_a_penalty_acts_like_a_forbidden_cell(penalty, options):
-    for bound, laws in ((cw.sharp_bounds, (MU0, MU1)), (cw.confidence_bounds, ([550, 350, 100], [200, 500, 300]))):
+    for bound, laws in (
+        (cw.sharp_bounds, (MU0, MU1)),
+        (partial(cw.confidence_bounds, method="clopper-pearson"), ([550, 350, 100], [200, 500, 300])),
+    ):
         expected = bound(*laws, "improvement", CORNERLESS, **options).lower
         assert bound(*laws, penalised(penalty), **options).lower == pytest.approx(expected)
 

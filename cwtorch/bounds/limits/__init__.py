@@ -1,0 +1,1 @@
+"""The methods of `confidence_bounds`. docs/intervals.md proves them."""

@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PLATFORMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc
+EXTRAS := backbones codecs lightning pot
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test lint docs platforms benchmark gpu
 
 demo: .venv/.user
 	$(BIN)/cwtorch demo
@@ -13,6 +15,17 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+# Whether the package and its extras resolve, from wheels alone, on each platform. It needs uv.
+platforms:
+	for platform in $(PLATFORMS); do for python in 3.11 3.13; do \
+	  echo "$$platform, Python $$python"; \
+	  MACOSX_DEPLOYMENT_TARGET=14.0 uv pip compile pyproject.toml --quiet --only-binary :all: --no-binary cwtorch \
+	    $(addprefix --extra ,$(EXTRAS)) --python-platform $$platform --python-version $$python >/dev/null || exit 1; \
+	done; done
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks

@@ -7,10 +7,11 @@ How often does the intervention raise a digit's slant? Two unpaired samples cann
 import torch
 
 import cwtorch as cw
+from benchmarks import mnist
 from benchmarks.peers import rotated
-from experiments import mnist
+from benchmarks.problems import coherent
 from experiments.panel import slant_class
-from experiments.rotations import coherent, patchwork
+from experiments.rotations import patchwork
 
 STATES, TURNS = 7, [0, -10]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

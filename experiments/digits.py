@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from scipy.ndimage import distance_transform_edt, gaussian_filter1d, zoom
 from skimage.morphology import skeletonize
 
+from benchmarks import mnist
 from benchmarks.harness import public_data
 from cwtorch.io.outputs import atomic
-from experiments import mnist
 
 SCALE, THINNING, THICKENING = 4, 0.7, 1.0
 CACHE, SHARD = Path(__file__).parents[1] / "results" / "digits-v1", 2000

@@ -8,9 +8,10 @@ the chance that a rotation raises it. The coupling is between the panel's 100 so
 import torch
 
 import cwtorch as cw
+from benchmarks import mnist
 from benchmarks.peers import rotated
-from experiments import mnist
-from experiments.rotations import ANGLES, CALIBRATION, calibrated, coherent
+from benchmarks.problems import ANGLES, coherent
+from experiments.rotations import CALIBRATION, calibrated
 
 SLANT_CUTS = torch.tensor([-25.0, -15, -5, 5, 15, 25])
 

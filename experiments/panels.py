@@ -12,8 +12,8 @@ from matplotlib.image import imread
 from torch.nn.functional import avg_pool2d
 
 from benchmarks.harness import public_data
+from benchmarks.mnist import read_idx
 from experiments import digits
-from experiments.mnist import read_idx
 
 LIGHTINGS = (1, 3, 5)
 """Lighting 0 is paired with these."""

@@ -9,19 +9,11 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 import cwtorch as cw
+from benchmarks import mnist
 from benchmarks.peers import rotated
-from experiments import mnist
+from benchmarks.problems import ANGLES, coherent, measured
 
-ANGLES, NOISE, CALIBRATION = [-20, -10, 0, 10, 20], 0.02, 3000
-
-
-def measured(images: torch.Tensor) -> torch.Tensor:
-    return (images + NOISE * torch.randn_like(images)).clamp(0, 1)
-
-
-def coherent(turned: torch.Tensor) -> torch.Tensor:
-    """One random angle for each whole image of `turned` (N,Q,1,28,28)."""
-    return measured(turned[torch.arange(len(turned)), torch.randint(turned.shape[1], (len(turned),))])
+CALIBRATION = 3000
 
 
 def patchwork(turned: torch.Tensor, roles: cw.Roles) -> torch.Tensor:

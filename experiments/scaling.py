@@ -14,25 +14,13 @@ import torch
 
 import cwtorch as cw
 from benchmarks.harness import machine
+from benchmarks.problems import repeated_simplex
 
 
 class Outcome(NamedTuple):
     found: str
     error: float
     """The distance from the known answer."""
-
-
-def repeated_simplex(roles, dimension, rng):
-    """Slopes, offsets, and the only best point, where the grade is 1.
-
-    The slopes are those of a regular simplex, repeated. One copy of each is tight; the others are a little lower.
-    """
-    corners = np.linalg.qr(np.eye(dimension + 1) - 1 / (dimension + 1)).Q[:, :dimension]
-    best, slack = rng.uniform(-0.5, 0.5, dimension), rng.uniform(0.001, 0.1, roles)
-    slack[: dimension + 1] = 0
-    order = rng.permutation(roles)
-    slopes = corners[order % (dimension + 1)]
-    return slopes, 1 - slopes @ best - slack[order], best
 
 
 def finite_sharpness(witnesses, exceptions):

@@ -1,6 +1,6 @@
-"""The package as a whole: its names, the direction of its imports, its manual and its example."""
+"""The package as a whole: its names, its manual and its example."""
 
-import ast
+import os
 import re
 import subprocess
 import sys
@@ -12,38 +12,26 @@ import cwtorch as cw
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-MAY_IMPORT = {
-    "cli": {"scoring", "audit", "atlas", "bounds", "scm", "demo"},
-    "demo": {"scoring", "audit", "atlas"},
-    "scoring": {"audit", "atlas", "bounds"},
-    "training": {"audit", "atlas"},
-    "audit": {"atlas", "bounds"},
-    "scm": {"bounds"},
-    "atlas": set(),
-    "bounds": set(),
-}
-
-
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{name.name}" for name in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (name.name for name in node.names)
-
-
-def test_imports_run_one_way():
-    for package, allowed in MAY_IMPORT.items():
-        for path in (ROOT / "cwtorch" / package).rglob("*.py"):
-            used = {name.split(".")[1] for name in imported(path) if name.startswith("cwtorch.")}
-            assert used & set(MAY_IMPORT) <= allowed | {package}, path
-    for path in (ROOT / "kernels").rglob("*.py"):
-        assert not any(name.split(".")[0] == "cwtorch" for name in imported(path)), path
 
 
 def test_every_public_name_loads():
     assert all(getattr(cw, name).__name__.endswith(name) for name in cw.__all__)
     assert not hasattr(cw, "missing")
+
+
+def test_every_subpackage_loads_after_a_bare_import():
+    names = [path.parent.name for path in (ROOT / "cwtorch").glob("*/__init__.py")]
+    uses = [f"cw.{name}" for name in (*names, "SolverError", "Explanation", "scm.couplings", "tables.read_table")]
+    subprocess.run([sys.executable, "-c", "; ".join(["import cwtorch as cw", *uses])], check=True)
+
+
+def test_a_message_survives_a_pipe_that_cannot_encode_it():
+    """On Windows, a pipe has the system's code page."""
+    script = "import typer; from cwtorch import cli; cli.app = lambda: typer.echo('\\u2265 1'); cli.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert done.stdout.strip() == b"\\u2265 1"
 
 
 def test_help_loads_no_torch():

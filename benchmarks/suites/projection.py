@@ -5,9 +5,8 @@ from functools import partial
 import torch
 
 import cwtorch as cw
-from benchmarks import peers
+from benchmarks import mnist, peers, problems
 from benchmarks.harness import Contest
-from experiments import mnist, rotations
 
 
 def by_cdist(sources, candidates, threshold, side):
@@ -16,7 +15,7 @@ def by_cdist(sources, candidates, threshold, side):
         return cells.reshape(side * side, -1, (28 // side) ** 2)
 
     edits, accepted = regions(candidates), []
-    for tile in peers.rotated(sources, rotations.ANGLES).split(16):  # tiles that stay in the cache are fastest
+    for tile in peers.rotated(sources, problems.ANGLES).split(16):  # tiles that stay in the cache are fastest
         worst = torch.cdist(regions(tile), edits).amax(0).view(len(tile), -1, len(candidates))
         accepted.append(worst.amin(1) <= threshold * (28 // side))
     return torch.cat(accepted)
@@ -31,8 +30,8 @@ def nearly_equal(ours, theirs):
 def digits(device, count, threshold, side=4):
     images = mnist.load("test")[0].to(device) / 255
     sources = images[:count]
-    candidates = rotations.coherent(peers.rotated(images[count // 2 :][:count], rotations.ANGLES))
-    auditor = cw.Auditor(cw.atlas.rotations(rotations.ANGLES, border="fill"), cw.grid(side, side), threshold=threshold)
+    candidates = problems.coherent(peers.rotated(images[count // 2 :][:count], problems.ANGLES))
+    auditor = cw.Auditor(cw.atlas.rotations(problems.ANGLES, border="fill"), cw.grid(side, side), threshold=threshold)
     return Contest(
         partial(cw.project, auditor, sources, candidates, range(count), range(count)),
         {"cdist by region": partial(by_cdist, sources, candidates, threshold, side)},

@@ -10,8 +10,8 @@ from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, conv2d, interpo
 
 import cwtorch as cw
 from benchmarks.harness import Contest
+from benchmarks.problems import repeated_simplex
 from cwtorch.audit.losses.features import IMAGENET
-from experiments.scaling import repeated_simplex
 
 
 def within(tolerance):

@@ -1,5 +1,6 @@
 """The `cwtorch` command. Each module holds the function of its name, and imports torch only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -31,6 +32,8 @@ for _command in (
 
 def main() -> None:
     """Run the command line. Bad input and file errors end with one message and exit code 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's code page lacks most letters and symbols
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, SolverError, OSError) as error:

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from cwtorch.errors import InputError
+from cwtorch.wording import first_few
 
 if TYPE_CHECKING:
     from cwtorch.atlas import Atlas
@@ -65,7 +66,7 @@ def opened(
         columns[field.strip()] = name.strip()
     found = (Sources if sources_only else Pairs)(pairs, edits, columns=columns, **options)
     if found.ignored_columns:
-        typer.echo(f"Columns that the audit does not use: {', '.join(map(repr, found.ignored_columns[:30]))}", err=True)
+        typer.echo(f"Columns that the audit does not use: {first_few(found.ignored_columns, 30)}", err=True)
     return found
 
 

@@ -33,6 +33,10 @@ _SPELLINGS = {
 }
 
 
+class MissingColumnError(InputError):
+    """A table lacks a column that was asked for."""
+
+
 def read_table(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> pd.DataFrame:
     """Read a table whose cells are all stripped text, with `""` for an empty one.
 
@@ -79,7 +83,9 @@ def column(table: pd.DataFrame, name: str) -> "pd.Series[str]":
     """The column that `find_column` finds. Raises `InputError`, listing the columns, if there is none."""
     label = find_column(table, name)
     if label is None:
-        raise InputError(f"{_source(table)} has no column {name!r}. Its columns are {first_few(table.columns, 30)}.")
+        raise MissingColumnError(
+            f"{_source(table)} has no column {name!r}. Its columns are {first_few(table.columns, 30)}."
+        )
     return table[label]
 
 

@@ -14,9 +14,9 @@ from cwtorch.errors import InputError
 from cwtorch.scoring import stream
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.interrupts import interruptible
-from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row
+from cwtorch.scoring.results import NOTHING_TO_AUDIT, Row, deciding_grade
 from cwtorch.scoring.sources import RoundTripFeed
-from cwtorch.scoring.summary import MaskCheck, advice, deciding_grade, skipped_note
+from cwtorch.scoring.summary import MaskCheck, advice, skipped_note
 from cwtorch.wording import first_few
 
 _PAIRS_FOR_MASK_CHECK = 32
@@ -113,7 +113,7 @@ def _usable_grade(row: Row) -> float:
         )
     if row.get("unit", "") is None:
         raise InputError(f"coherent pair {row['id']!r} has no unit. Give one to every pair, or to none.")
-    return deciding_grade(row)
+    return float(deciding_grade(row))
 
 
 def _mask_check(feed: Feed, device: torch.device) -> MaskCheck:

@@ -230,9 +230,8 @@ def _table(files: Sequence[Path], columns: Mapping[str, str]) -> tuple[pd.DataFr
     required = [columns.get(name, name) for name in ("source", "edited")]
     try:
         parts = [tables.read_table(file, required) for file in files]
-    except InputError as error:
-        hint = ' Map a column, as in columns={"edited": "NAME"}.' if "has no column" in str(error) else ""
-        raise InputError(f"{error}{hint}") from error
+    except tables.MissingColumnError as error:
+        raise InputError(f'{error} Map a column, as in columns={{"edited": "NAME"}}.') from error
     for file, part in zip(files, parts, strict=True):
         if list(part.columns) != list(parts[0].columns):
             raise InputError(f"{file} and {files[0]} have different columns. Keep one data set in a folder.")

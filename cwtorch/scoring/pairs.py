@@ -21,6 +21,7 @@ from cwtorch.io import images, jpeg, masks, sizes
 from cwtorch.io.outputs import PathLike
 from cwtorch.scoring import listing
 from cwtorch.scoring.listing import TAGS, WITNESS
+from cwtorch.wording import first_few
 
 LOCATIONS = ("pairs", "edits", "masks", "labels")
 """The arguments of `Pairs` that are paths."""
@@ -103,7 +104,7 @@ class Pairs(Dataset[dict[str, Any]]):
                 "with mask_marks= white, black or alpha."
             )
         elif marks is not None and "mask" not in found.cells:
-            others = f" Unused columns: {', '.join(map(repr, found.ignored[:30]))}." if found.ignored else ""
+            others = f" Unused columns: {first_few(found.ignored, 30)}." if found.ignored else ""
             raise InputError(
                 f"mask_marks= was {marks}, but there are no masks. Pass masks=FOLDER, or map a manifest's "
                 f'column with columns={{"mask": "NAME"}}.{others}'

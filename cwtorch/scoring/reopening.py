@@ -15,8 +15,7 @@ from cwtorch.scoring.batches import stacked
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.pairs import Pairs
 from cwtorch.scoring.plan import FORMAT, Run
-from cwtorch.scoring.results import Folder, Row, auditor_header
-from cwtorch.scoring.summary import deciding_grade
+from cwtorch.scoring.results import Folder, Row, auditor_header, deciding_grade
 
 
 def scored(auditor: Auditor, folder: Folder) -> bool:
@@ -65,7 +64,7 @@ def _reads_as_the_run_did(feed: Feed, run: Run) -> bool:
 
 
 def has_same_grade(why: Explanation, row: Row) -> bool:
-    return math.isclose(why.grade, deciding_grade(row), rel_tol=1e-3, abs_tol=1e-6)
+    return math.isclose(why.grade, float(deciding_grade(row)), rel_tol=1e-3, abs_tol=1e-6)
 
 
 def explained(feed: Feed, row: Row, run: Run) -> Explanation:

@@ -6,7 +6,7 @@ often a run is killed and by however many processes it is resumed.
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import safetensors
+from numpy.typing import NDArray
 
 from cwtorch.errors import InputError
 from cwtorch.io import outputs
@@ -252,6 +253,12 @@ def read_results(folder: PathLike, *, partial: bool = False) -> pd.DataFrame:
     frame: pd.DataFrame = table.to_pandas(types_mapper={pa.int32(): pd.Int32Dtype()}.get)
     frame.attrs.update(threshold=found.run.threshold, auditor=found.run.auditor, metrics=found.run.metrics)
     return frame
+
+
+def deciding_grade(found: Mapping[str, Any]) -> NDArray[np.float64]:
+    """`Verdict.deciding_grade` of a stored row, or of columns. They hold None or NaN where no action was requested."""
+    requested = np.asarray(found.get("requested"), float)
+    return np.where(np.isnan(requested), found["grade"], requested)
 
 
 def is_exported(path: Path) -> bool:

@@ -13,7 +13,7 @@ from cwtorch.audit import Reason
 from cwtorch.io.outputs import PathLike
 from cwtorch.scoring.intervals import Rate, percent, rate
 from cwtorch.scoring.plan import Run
-from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row
+from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row, deciding_grade
 from cwtorch.scoring.scales import countable
 from cwtorch.wording import first_few
 
@@ -201,7 +201,7 @@ class Summary(Tally):
             for label, rows in members.items():
                 tallies[label].add(columns, rows)
 
-        grades = np.where(np.isnan(columns["requested"]), columns["grade"], columns["requested"])
+        grades = deciding_grade(columns)
         self.accepted_grades.add(np.minimum(grades[accepted], self.run.threshold))
         self.rejected_grades.add(grades[valid & ~accepted])
         self.audited.add(columns["audited"][valid])
@@ -266,11 +266,6 @@ def advice(reason: str) -> str:
     """One sentence on the cause of this reason."""
     known = {each.text: each.advice for each in Reason}
     return {**known, UNRECORDED: "Audit the pairs again to learn it."}.get(reason, "")
-
-
-def deciding_grade(row: Row) -> float:
-    """The grade that was held to the threshold."""
-    return float(row["grade"] if row.get("requested") is None else row["requested"])
 
 
 def summarize(folder: PathLike, *, partial: bool = False) -> Summary:

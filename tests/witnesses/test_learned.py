@@ -12,7 +12,8 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 import cwtorch as cw
-from experiments import digits, mnist, paired, panels
+from benchmarks import mnist
+from experiments import digits, paired, panels
 
 
 def responses(source):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cwtorch.scoring.comparison.estimates import Floats
 from cwtorch.scoring.comparison.joining import Joined
-from cwtorch.scoring.results import NOTHING_TO_AUDIT
+from cwtorch.scoring.results import NOTHING_TO_AUDIT, deciding_grade
 from cwtorch.scoring.scales import countable, scale_of
 from cwtorch.scoring.summary import UNCHANGED
 from cwtorch.wording import first_few
@@ -46,7 +46,7 @@ class Scores:
         self.threshold = joined.folders[self.names[0]].run.threshold
         reasons = (pc.equal(table["reason"], NOTHING_TO_AUDIT).fill_null(False) for table in joined.tables)
         nothing = np.stack([each.to_numpy() for each in reasons])
-        valid, requested = joined.stacked("valid"), joined.stacked("requested")
+        valid = joined.stacked("valid")
         nothing |= np.stack([_is_wholly_masked(table) for table in joined.tables]) & ~valid
         self.rated: Flags = np.asarray(~nothing.any(0))
         self.valid: Flags = valid & self.rated
@@ -56,7 +56,8 @@ class Scores:
             )
         self.disputed: Flags = valid.any(0) & ~self.rated
         """(N,): the pairs that were left out although some run could audit them."""
-        self.grades = np.where(self.valid, np.where(np.isnan(requested), joined.stacked("grade"), requested), np.inf)
+        grades = deciding_grade({name: joined.stacked(name) for name in ("grade", "requested")})
+        self.grades = np.where(self.valid, grades, np.inf)
 
         self.unchanged: Flags = self.valid & (joined.stacked("changed") <= UNCHANGED)
         if self.unchanged.any():

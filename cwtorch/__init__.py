@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = load_on_use(__name__)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "Auditor",

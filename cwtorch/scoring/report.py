@@ -27,8 +27,8 @@ from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.intervals import percent
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.reopening import explained, has_same_grade, reopened, scored
-from cwtorch.scoring.results import Folder, Row, writing
-from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, advice, deciding_grade, summarize
+from cwtorch.scoring.results import Folder, Row, deciding_grade, writing
+from cwtorch.scoring.summary import MOST_WORST, UNCHANGED, Spread, Summary, advice, summarize
 
 MOST_BARS, MOST_CELLS, LISTED_ROLES, LISTED_GROUPS, LISTED_FILES = 48, 1024, 16, 50, 20
 
@@ -119,7 +119,7 @@ def templates(run: Run) -> jinja2.Environment:
         "short": "{:.3g}".format,
         "css": "{:.2%}".format,
         "role": role_name(run),
-        "deciding_grade": deciding_grade,
+        "deciding_grade": lambda row: float(deciding_grade(row)),
         "advice": advice,
     }
     return environment

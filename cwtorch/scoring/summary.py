@@ -64,6 +64,7 @@ class Tally:
 
     @property
     def rated(self) -> int:
+        """The pairs that the rates are shares of: all but those with nothing to audit."""
         return self.count - self.nothing_to_audit
 
     @property
@@ -76,14 +77,17 @@ class Tally:
 
     @property
     def acceptance(self) -> Rate:
+        """The share that was accepted, with its confidence interval."""
         return self._rate("accepted")
 
     @property
     def local_acceptance(self) -> Rate:
+        """The share in which each role fits some witness on its own."""
         return self._rate("passes_locally")
 
     @property
     def patchwork_rate(self) -> Rate:
+        """The share that passes locally, but is rejected because no one witness fits all roles."""
         return self._rate("patchwork")
 
     def passes(self, least: float) -> bool:
@@ -229,8 +233,9 @@ class Summary(Tally):
             f"Accepted         {self.acceptance}",
             f"Pass locally     {self.local_acceptance}",
             f"Patchworks       {self.patchwork_rate}",
-            f"Audited share    {percent(self.audited.mean)} of an image, on average",
         ]
+        if self.audited.count:
+            lines.append(f"Audited share    {percent(self.audited.mean)} of an image, on average")
         if self.found.count:
             lines.append(f"Found edit       {percent(self.found.mean)} of an image, on average; it is not audited")
         for name, each in self.metrics.items():

@@ -234,7 +234,7 @@ class Summary(Tally):
             f"Pass locally     {self.local_acceptance}",
             f"Patchworks       {self.patchwork_rate}",
         ]
-        if self.audited.count:
+        if self.audited.counts.any():
             lines.append(f"Audited share    {percent(self.audited.mean)} of an image, on average")
         if self.found.count:
             lines.append(f"Found edit       {percent(self.found.mean)} of an image, on average; it is not audited")

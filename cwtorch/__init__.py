@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Relation,
         check_editor,
         confidence_bounds,
+        covariate_bounds,
         hall_deficiency,
         sharp_bounds,
     )
@@ -62,6 +63,7 @@ __all__ = [
     "confidence_bounds",
     "convex_minimax",
     "couplings",
+    "covariate_bounds",
     "demo",
     "explain",
     "grid",

@@ -6,6 +6,7 @@ Importing this loads no general solver, table library or plotting library: each 
 from cwtorch.bounds import payoffs
 from cwtorch.bounds.calibration import Budget, calibrate_budget
 from cwtorch.bounds.confidence import ConfidenceBounds, compatibility, confidence_bounds
+from cwtorch.bounds.covariates import CovariateBounds, Overlap, OverlapWarning, covariate_bounds
 from cwtorch.bounds.curve import budget_curve
 from cwtorch.bounds.editor import check_editor
 from cwtorch.bounds.errors import InfeasibleError, PrecisionError
@@ -21,7 +22,10 @@ __all__ = [
     "ConfidenceBounds",
     "Constraint",
     "CouplingLayer",
+    "CovariateBounds",
     "InfeasibleError",
+    "Overlap",
+    "OverlapWarning",
     "PrecisionError",
     "Relation",
     "SharpBounds",
@@ -31,6 +35,7 @@ __all__ = [
     "check_editor",
     "compatibility",
     "confidence_bounds",
+    "covariate_bounds",
     "hall_deficiency",
     "payoffs",
     "sharp_bounds",

@@ -158,7 +158,7 @@ class ConvexEvaluator(RenderedEvaluator):
             divisors=divisors[:, 0],
             active=active,
             allowed=np.ones((pairs, count), bool) if allowed is None else allowed.cpu().expand(pairs, -1).numpy(),
-            units=np.ones(count) if self.scales is None else self.scales.cpu().double().numpy(),
+            action_scales=np.ones(count) if self.scales is None else self.scales.cpu().double().numpy(),
         )
         return _Reduced(Programs(strata, embeddings, problem, self.settings.exceptions), own, joined, usable, reasons)
 
@@ -248,5 +248,5 @@ def _unproved(fit: Fit, problem: Problem) -> Array:
     found = np.zeros(len(fit.bounds), bool)
     for among in (np.ones_like(problem.allowed), problem.allowed):
         upper = np.where(among, fit.bounds[..., 1], np.inf).min(1, keepdims=True)
-        found |= (among & (fit.bounds[..., 0] + TOLERANCE / problem.units < upper)).any(1)
+        found |= (among & (fit.bounds[..., 0] + TOLERANCE / problem.action_scales < upper)).any(1)
     return found

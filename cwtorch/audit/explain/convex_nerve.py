@@ -25,17 +25,17 @@ FITS = 5
 
 
 def _narrowed(programs: Programs, roles: Any) -> Programs:
-    grams, divisors, active, allowed, units = programs.problem
-    problem = Problem(grams[:, :, roles], divisors[:, roles], active[:, roles], allowed, units)
+    grams, divisors, active, allowed, action_scales = programs.problem
+    problem = Problem(grams[:, :, roles], divisors[:, roles], active[:, roles], allowed, action_scales)
     return programs._replace(problem=problem)
 
 
 class ConvexNerve(Nerve):
     def __init__(self, programs: Programs, witnesses: list[int], threshold: float, real: type[np.floating]) -> None:
-        grams, divisors, active, allowed, units = programs.problem
+        grams, divisors, active, allowed, action_scales = programs.problem
         with np.errstate(over="ignore"):  # grades and threshold are rounded as a verdict's are
             super().__init__(active.shape[1], float(real(threshold)), programs.exceptions)
-        problem = Problem(grams[:, witnesses], divisors, active, allowed[:, witnesses], units[witnesses])
+        problem = Problem(grams[:, witnesses], divisors, active, allowed[:, witnesses], action_scales[witnesses])
         strata = Strata(*(each[witnesses] for each in programs.strata))
         self._programs, self._real = programs._replace(strata=strata, problem=problem), real
 
@@ -98,10 +98,14 @@ class ConvexNerve(Nerve):
 
 def _repair_of(programs: Programs, fit: Fit) -> tuple[int, Array, Array]:
     """The witness of a fit's repair, its parameters, and the cost of each role there."""
-    (grams, divisors, active, _, units), witness, point = programs.problem, int(fit.repairs[0, 2]), fit.repair_points[0]
+    (grams, divisors, active, _, action_scales), witness, point = (
+        programs.problem,
+        int(fit.repairs[0, 2]),
+        fit.repair_points[0],
+    )
     mix = programs.strata.lifts[witness] @ point
     squares = np.einsum("mgij,gi,gj->m", grams[0, witness], mix, mix) / divisors[0]
-    costs = np.where(active[0] & (squares > RESOLUTION**2), np.sqrt(squares.clip(0)) / units[witness], 0)
+    costs = np.where(active[0] & (squares > RESOLUTION**2), np.sqrt(squares.clip(0)) / action_scales[witness], 0)
     return witness, programs.embeddings[witness] @ point, costs
 
 

@@ -30,8 +30,8 @@ class Motion(NamedTuple):
         return np.asarray(np.median(self.shifts.values[seen], 0)) if seen.any() else np.zeros(2)
 
 
-def _whole_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches) -> tuple[Numbers, Numbers]:
-    """Each patch's best whole shift, and its variance with none. `padded` is the witness, with NaN around it."""
+def _integer_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches) -> tuple[Numbers, Numbers]:
+    """Each patch's best integer shift, and its variance with none. `padded` is the witness, with NaN around it."""
     (height, width), known, filled = edit.shape, np.isfinite(padded), np.nan_to_num(padded)
     least = np.maximum(patches.sums(keep) / 2, patches.side**2 / 4)
 
@@ -49,9 +49,11 @@ def _whole_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches)
     return tried[((variances + NOISE_FLOOR) * (1 + 0.05 * np.hypot(*tried.T))[:, None, None]).argmin(0)], variances[0]
 
 
-def _moments(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches, whole: Numbers) -> tuple[Numbers, Numbers]:
+def _moments(
+    edit: Numbers, padded: Numbers, keep: Flags, patches: Patches, integer_shifts: Numbers
+) -> tuple[Numbers, Numbers]:
     """The covariance (3,3) of the slopes across and down and of witness − edit at these shifts, and its pixels."""
-    y, x = np.indices(edit.shape) + REACH - patches.painted(whole).transpose(2, 0, 1)[::-1]
+    y, x = np.indices(edit.shape) + REACH - patches.painted(integer_shifts).transpose(2, 0, 1)[::-1]
     slopes = (np.array(np.gradient(padded))[:, y, x] + np.gradient(np.where(keep, edit, np.nan))) / 2
     terms = np.stack([slopes[1], slopes[0], padded[y, x] - edit])
     usable = np.isfinite(terms).all(0) & keep
@@ -65,8 +67,8 @@ def motion_of(pixels: Pixels) -> Motion:
     keep, patches = pixels.keep, Patches(*pixels.keep.shape)
     edit, witness = pixels.smooth(pixels.greys, 0.8)
     padded = np.pad(np.where(keep, witness, np.nan), REACH, constant_values=np.nan)
-    whole, unmoved = _whole_shifts(edit, padded, keep, patches)
-    moments, count = _moments(edit, padded, keep, patches, whole)
+    integer_shifts, unmoved = _integer_shifts(edit, padded, keep, patches)
+    moments, count = _moments(edit, padded, keep, patches, integer_shifts)
     gram, target = moments[..., :2, :2], moments[..., :2, 2]
     fraction = np.linalg.solve(gram + NOISE_FLOOR * np.eye(2), target[..., None])[..., 0].clip(-1, 1)
     left = np.maximum(moments[..., 2, 2] - (fraction * target).sum(2), 0)
@@ -79,4 +81,6 @@ def motion_of(pixels: Pixels) -> Motion:
     affine = for_each_value(np.stack([np.ones_like(x), x, y], 2)[:, :, None].repeat(2, 2))
     before = np.where(np.isfinite(unmoved), unmoved, 0)
     after = np.where(is_match, np.minimum(left, before), before)
-    return Motion(Field(patches, whole + fraction, weights, affine), patches.painted(before), patches.painted(after))
+    return Motion(
+        Field(patches, integer_shifts + fraction, weights, affine), patches.painted(before), patches.painted(after)
+    )

@@ -48,7 +48,14 @@ def _lift(grams: Array, lifts: Array, size: int, divisor: float, form: Array, ro
 
 @routine
 def _local(
-    strata: Strata, forms: Array, costs: Array, active: Array, units: Array, exceptions: int, work: Work, tree: Tree
+    strata: Strata,
+    forms: Array,
+    costs: Array,
+    active: Array,
+    action_scales: Array,
+    exceptions: int,
+    work: Work,
+    tree: Tree,
 ) -> float:
     """The (s+1)-th largest of each role's least cost. A role is left as soon as it is known to be below that."""
     count, roles = costs.shape
@@ -62,8 +69,10 @@ def _local(
         r = work.chosen[0] = (first + turn) % roles
         for q in range(count):
             if active[r] and floors[r] > bar and not math.isnan(costs[q, r]):
-                limits = max(bar * units[q], RESOLUTION) ** 2, (floors[r] * units[q]) ** 2
-                floors[r] = min(floors[r], _root(solve(_stratum(strata, forms, q), 1, *limits, work)[1]) / units[q])
+                limits = max(bar * action_scales[q], RESOLUTION) ** 2, (floors[r] * action_scales[q]) ** 2
+                floors[r] = min(
+                    floors[r], _root(solve(_stratum(strata, forms, q), 1, *limits, work)[1]) / action_scales[q]
+                )
         bar = rank(floors[r], tree.ranked, exceptions)
     return bar
 
@@ -92,7 +101,7 @@ def _repair(
         q = (first + turn) % count
         if most and problem.allowed[b, q] and fit.bounds[b, q, 1] < math.inf:
             copy(fit.points[b, q], point)
-            goal = max(threshold * problem.units[q], RESOLUTION) ** 2
+            goal = max(threshold * problem.action_scales[q], RESOLUTION) ** 2
             low, high = repair(_stratum(strata, forms, q), problem.active[b], goal, most, budget, point, work, tree)
             least = min(least, low)
             if high < most:
@@ -119,10 +128,10 @@ def _grades(
             bounds = grade(stratum, active, exceptions, z, fit.weights[b, q], work, tree)
             copy(tree.flags[0], fit.proofs[b, q])
         for end in range(2):
-            fit.bounds[b, q, end] = _root(bounds[end]) / problem.units[q]
+            fit.bounds[b, q, end] = _root(bounds[end]) / problem.action_scales[q]
         for r in range(len(active)):
             if active[r] and costs[r] == 0:
-                costs[r] = _root(quadratic(forms[q, r], z, 0, stratum.size)) / problem.units[q]
+                costs[r] = _root(quadratic(forms[q, r], z, 0, stratum.size)) / problem.action_scales[q]
 
 
 def _scratch(count: int, roles: int, faces: int, size: int) -> tuple[int, ...]:
@@ -169,7 +178,7 @@ def _kernel() -> Callable[..., None]:
             _grades(strata, forms, problem, b, exceptions, fit, work, tree)
             if budget:
                 costs, active = fit.costs[b], problem.active[b]
-                fit.local[b] = _local(strata, forms, costs, active, problem.units, exceptions, work, tree)
+                fit.local[b] = _local(strata, forms, costs, active, problem.action_scales, exceptions, work, tree)
                 _repair(strata, forms, problem, b, threshold, budget, fit, work, tree)
 
     return fit_pairs

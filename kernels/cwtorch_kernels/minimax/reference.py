@@ -32,12 +32,12 @@ class Problem(NamedTuple):
     """(B,M) flags."""
     allowed: Array
     """(B,Q): the strata that a repair may use."""
-    units: Array
+    action_scales: Array
     """(Q,): each stratum's costs are divided by this."""
 
 
 class Fit(NamedTuple):
-    """Costs are roots of mean squares, in `units`."""
+    """Costs are roots of mean squares, divided by `action_scales`."""
 
     costs: Array
     """(B,Q,M) at `points`; NaN where a Gram matrix is not finite."""

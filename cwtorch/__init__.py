@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         confidence_bounds,
         covariate_bounds,
         hall_deficiency,
+        joint_bounds,
         sharp_bounds,
     )
     from cwtorch.errors import InputError, SolverError
@@ -69,6 +70,7 @@ __all__ = [
     "grid",
     "hall_deficiency",
     "helly",
+    "joint_bounds",
     "project",
     "regional_costs",
     "scm",

@@ -11,6 +11,7 @@ from cwtorch.bounds.curve import budget_curve
 from cwtorch.bounds.editor import check_editor
 from cwtorch.bounds.errors import InfeasibleError, PrecisionError
 from cwtorch.bounds.hall import hall_deficiency
+from cwtorch.bounds.joint import JointBounds, joint_bounds
 from cwtorch.bounds.layer import CouplingLayer
 from cwtorch.bounds.query import Constraint
 from cwtorch.bounds.relation import Relation
@@ -24,6 +25,7 @@ __all__ = [
     "CouplingLayer",
     "CovariateBounds",
     "InfeasibleError",
+    "JointBounds",
     "Overlap",
     "OverlapWarning",
     "PrecisionError",
@@ -37,6 +39,7 @@ __all__ = [
     "confidence_bounds",
     "covariate_bounds",
     "hall_deficiency",
+    "joint_bounds",
     "payoffs",
     "sharp_bounds",
 ]

@@ -1,16 +1,21 @@
 """Exact binomial limits, and the violation budget that held-out matched pairs support."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from cwtorch import states
 from cwtorch.bounds import inputs
-from cwtorch.bounds.inputs import Floats
+from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.errors import InputError
+from cwtorch_kernels.jit import kernel
+
+_LEAST_MEAN = 1e-15
 
 
 def clopper_pearson(hits: Any, trials: Any, tail: Floats | float) -> tuple[Floats, Floats]:
@@ -32,20 +37,43 @@ def bounded_mean(shares: Floats, tail: float) -> tuple[float, float]:
     is at most m. So does an even split over several fractions c. By Markov's inequality, each m at which the split
     wins 1/`tail` is ruled out. The best c depends on the variance, so the fractions span all that can be best.
     """
-    from scipy.optimize import brentq
+    ordered = np.sort(np.asarray(shares, float))
+    return _least_mean(ordered, tail), 1 - _least_mean(1 - ordered, tail)
 
-    values, counts = np.unique(shares, return_counts=True)
-    fractions = 0.99 * 0.5 ** np.arange(max(1, np.log2(len(shares)) // 2))[:, None]
 
-    def lower(values: Floats) -> float:
-        def surplus(mean: float) -> float:
-            winnings = np.log1p(fractions * (values / mean - 1)) @ counts
-            return float(np.logaddexp.reduce(winnings) + np.log(tail / len(fractions)))
+@kernel
+def _least_mean(ordered: Floats, tail: float) -> float:
+    """The m at which the split of bets on `ordered` values wins 1/`tail`, by Newton's method.
 
-        least = 1e-15
-        return 0.0 if surplus(least) <= 0 else float(brentq(surplus, least, 1, xtol=least))
-
-    return lower(values), 1 - lower(1 - values)
+    The logarithm of the winnings is convex and rising in −log m. So every step after the first errs towards a wider
+    interval.
+    """
+    bets, mean = max(1, int(math.log2(len(ordered))) // 2), ordered.mean()
+    logs, slopes = np.empty(bets), np.empty(bets)
+    for _ in range(100):
+        if mean < _LEAST_MEAN:
+            return 0.0
+        logs[:], slopes[:], count = 0, 0, 0
+        for place in range(len(ordered)):
+            count += 1
+            if place + 1 == len(ordered) or ordered[place + 1] != ordered[place]:
+                fraction, ratio = 0.99, ordered[place] / mean
+                for bet in range(bets):
+                    logs[bet] += count * math.log1p(fraction * (ratio - 1))
+                    slopes[bet] += count * fraction * ratio / (1 + fraction * (ratio - 1))
+                    fraction /= 2
+                count = 0
+        best, winnings, slope = logs.max(), 0.0, 0.0
+        for bet in range(bets):
+            winnings += math.exp(logs[bet] - best)
+            slope += math.exp(logs[bet] - best) * slopes[bet]
+        step = (best + math.log(winnings * tail / bets)) * winnings / slope
+        mean, previous = max(mean * math.exp(step), _LEAST_MEAN), mean
+        if mean == previous == _LEAST_MEAN:
+            return 0.0
+        if abs(step) < 1e-9:
+            break
+    return float(mean)
 
 
 @dataclass(frozen=True)
@@ -89,24 +117,36 @@ def calibrate_budget(
         raise InputError("weights has no labels. Pass a dict or a Series from each stratum to its share.")
     weights = None if weights is None else dict(weights.items())
     beta, broken = inputs.probability("beta", beta, closed=False), inputs.array("violated", violated)
-    if broken.ndim != 1 or not len(broken) or not np.isin(broken, (0, 1)).all():
+    if broken.ndim != 1 or not len(broken) or not ((broken == 0) | (broken == 1)).all():
         raise InputError("violated is not a flat list of booleans. Pass one for each held-out pair.")
     if strata is None and weights is not None:
         raise InputError("weights was given without strata. Pass the stratum of each pair too.")
-    labels = [0] * len(broken) if strata is None else strata.tolist() if isinstance(strata, Tensor) else strata
-    if np.shape(labels) != broken.shape or any(label != label for label in labels):
-        raise InputError(f"strata is not {len(broken)} labels. Pass one for each pair, and none that is NaN.")
-    names: dict[Hashable, int] = {name: k for k, name in enumerate(dict.fromkeys([*labels, *(weights or ())]))}
-    codes = np.array([names[label] for label in labels])
-    trials, hits = np.bincount(codes, minlength=len(names)), np.bincount(codes, broken, len(names))
+    names: list[Hashable] = []
+    if strata is None:
+        trials, hits = np.array([len(broken)]), np.array([np.count_nonzero(broken)])
+    else:
+        names, trials, hits = _tallies(strata, broken, weights or ())
     shares = trials / len(broken)
     if weights is not None:
         if absent := [name for name in names if name not in weights]:
             raise InputError(f"weights lacks the stratum {absent[0]!r}. Give each stratum its share.")
         shares = inputs.marginal("weights", [weights[name] for name in names])[0].numpy()
-    limits = clopper_pearson(hits, trials, beta / len(names))[1]  # 1 for a stratum with no pairs
+    limits = clopper_pearson(hits, trials, beta / len(trials))[1]  # 1 for a stratum with no pairs
     rate = shares @ (hits / trials.clip(min=1))
     mass = min(float(shares @ limits), 1.0)
     if weights is None:  # the panel's shares may be a sample's, whose error only the pooled limit covers
         mass = max(mass, float(clopper_pearson(hits.sum(), len(broken), beta)[1]))
     return Budget(mass, beta, float(rate), len(broken))
+
+
+def _tallies(strata: Any, broken: Any, unseen: Iterable[Hashable]) -> tuple[list[Hashable], Ints, Ints]:
+    """The strata's names, and each one's numbers of pairs and of violations."""
+    refusal = InputError(f"strata is not {len(broken)} labels. Pass one for each pair, and none that is NaN.")
+    if np.shape(strata) != broken.shape:
+        raise refusal
+    labels = strata.tolist() if hasattr(strata, "tolist") else strata
+    trials, hits = Counter(labels), Counter(compress(labels, broken.tolist()))
+    if any(name != name for name in trials):
+        raise refusal
+    names = list(dict.fromkeys([*trials, *unseen]))
+    return names, np.array([trials[name] for name in names]), np.array([hits[name] for name in names])

@@ -28,6 +28,7 @@ from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import LEAST_GIVEN
 from cwtorch.bounds.solvers.transport import ROUNDING
 from cwtorch.checks import choice, whole_number
+from cwtorch.devices import to_device
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
 
@@ -145,7 +146,7 @@ def compatibility(
     query = BoundsQuery(regimes, "no-change", relation, 0.0, inputs.device_of(counts0, counts1))
     solve = cells.programs(query, query.side_by_side(*samples).numpy(), cells.equal_tail(query, alpha))
     deficiency = query.shaped(solve.hall.deficiency)
-    budgets = torch.from_numpy(budget_masses(budget)).to(query.device)
+    budgets = to_device(torch.from_numpy(budget_masses(budget)), query.device)
     inputs.batch_shape(counts=query.batch, budget=budgets.shape)
     return Compatibility(deficiency <= budgets + ROUNDING, deficiency)
 

@@ -12,12 +12,11 @@ from cwtorch.bounds.calibration import bounded_mean, clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
 from cwtorch.bounds.inputs import Floats
 from cwtorch.bounds.query import conditions
+from cwtorch.bounds.relation import allowed
 from cwtorch.bounds.sharp import SharpBounds
 from cwtorch.bounds.solvers.certificate import TOLERANCE
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
-
-_INDICATOR = np.array([0.0, 1.0])
 
 
 @dataclass(frozen=True)
@@ -74,54 +73,61 @@ def check_editor(
     if math.isnan(lower):
         raise InputError("bounds is from an infeasible program. Widen its relation, or allow a budget.")
     rows, cols = inputs.pairs(features0, features1, relation.shape, ("features0", "features1"))
-    broken = ~relation.contains(rows, cols).numpy()
+    count, broken = len(rows), len(rows) - int(np.count_nonzero(allowed(relation, rows, cols)))
     payoff = conditions(payoff, None, relation.shape)[0]
     given, states = (bounds.given, rows) if bounds.given1 is None else (bounds.given1, cols)
-    kept = slice(None) if given is None else given.cpu().numpy()[states]
-    with torch.no_grad():
-        values = payoffs.evaluate(payoff, rows[kept], cols[kept], relation.shape, bounds.lower.device)
-    if values.ndim > 1:
+    kept = slice(None) if given is None else given.numpy(force=True)[states]
+    seen = payoffs.evaluate(payoff, rows[kept], cols[kept], relation.shape, bounds.lower.device).numpy(force=True)
+    if seen.ndim > 1:
         raise InputError("payoff has a batch. Pass the one payoff that the bounds were computed for.")
-    if len(values) < 2:
-        raise InputError(f"the query covers {len(values)} of the editor's pairs. Pass at least 2.")
+    if len(seen) < 2:
+        raise InputError(f"the query covers {len(seen)} of the editor's pairs. Pass at least 2.")
 
-    seen = values.detach().numpy()
-    value, error = float(seen.mean()), float(seen.std(ddof=1)) / math.sqrt(len(seen))
-    low, high = _interval(seen, _possible_values(payoff, bounds, seen), alpha)
-    violation, violations = float(broken.mean()), _interval(broken.astype(float), _INDICATOR, alpha)
-    below, above = (TOLERANCE * max(abs(end), float(abs(seen).mean())) for end in (lower, upper))
+    value = float(seen.sum()) / len(seen)
+    deviations = seen - value
+    error = math.sqrt(deviations @ deviations / (len(seen) - 1) / len(seen))
+    low, high = _interval(seen, *_payoff_range(payoff, bounds, seen), alpha)
+    violations = _binomial_interval(broken, count, alpha)
+    rounding = max(TOLERANCE, torch.finfo(bounds.lower.dtype).eps)  # bounds are float32 on a device without float64
+    size = float(abs(seen).sum()) / len(seen)
+    lower, upper = lower - rounding * max(abs(lower), size), upper + rounding * max(abs(upper), size)
     return EditorCheck(
         value,
         error,
         (low, high),
-        len(values),
-        inside=lower - below <= value <= upper + above,
-        consistent=low <= upper + above and high >= lower - below,
-        violation=violation,
+        len(seen),
+        inside=lower <= value <= upper,
+        consistent=low <= upper and high >= lower,
+        violation=broken / count,
         violation_interval=violations,
         within_budget=violations[0] <= bounds.budget.item(),
         caveat=bounds.caveat,
     )
 
 
-def _possible_values(payoff: Any, bounds: SharpBounds | ConfidenceBounds, seen: Floats) -> Floats:
-    """What the payoff can be at a pair that the editor might make, inside the relation or not."""
+def _payoff_range(payoff: Any, bounds: SharpBounds | ConfidenceBounds, seen: Floats) -> tuple[float, float, bool]:
+    """The least and greatest payoff that the editor might get, in the relation or not, and whether there are others."""
     named = payoffs.NAMED[payoff.replace("_", "-")] if isinstance(payoff, str) else payoff
     shares = payoffs.improvement, payoffs.harm, payoffs.no_change
     if isinstance(named, payoffs.transition) or any(named is share for share in shares):
-        return _INDICATOR
+        return 0.0, 1.0, False
     most = payoffs.SCANNED_CELLS if callable(named) else math.prod(bounds.relation.shape)
-    with torch.no_grad():
-        values, kept = payoffs.finite_values(payoff, bounds.relation, bounds.given, bounds.lower.device, most)
-    return np.concatenate([values[kept], seen])
+    values, kept = payoffs.finite_values(payoff, bounds.relation, bounds.given, bounds.lower.device, most)
+    possible = np.concatenate([values[kept], seen])
+    least, greatest = float(possible.min()), float(possible.max())
+    return least, greatest, bool(np.count_nonzero((least < possible) & (possible < greatest)))
 
 
-def _interval(seen: Floats, possible: Floats, alpha: float) -> tuple[float, float]:
-    least, most = float(possible.min()), float(possible.max())
+def _interval(seen: Floats, least: float, most: float, has_others: bool, alpha: float) -> tuple[float, float]:
     if least == most:
         return least, most
-    if ((possible == least) | (possible == most)).all():
-        low, high = map(float, clopper_pearson((seen == most).sum(), len(seen), alpha / 2))
-    else:
+    if has_others:
         low, high = bounded_mean((seen - least) / (most - least), alpha / 2)
+    else:
+        low, high = _binomial_interval(int(np.count_nonzero(seen == most)), len(seen), alpha)
     return least * (1 - low) + most * low, least * (1 - high) + most * high
+
+
+def _binomial_interval(hits: int, trials: int, alpha: float) -> tuple[float, float]:
+    low, high = clopper_pearson(hits, trials, alpha / 2)
+    return float(low), float(high)

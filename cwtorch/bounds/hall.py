@@ -12,6 +12,7 @@ from cwtorch.bounds.query import with_marginals
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.solvers.solver import Solver
 from cwtorch.bounds.solvers.transport import Transport
+from cwtorch.wording import first_few
 from cwtorch_kernels.dispatch import uncompiled
 
 
@@ -51,22 +52,28 @@ def hall_deficiency(mu0: Any, mu1: Any, relation: Relation) -> Deficiency:
     return Deficiency(query.shaped(flow.deficiency), query.shaped(flow.blocked))
 
 
+def first_infeasible(feasible: Flags, batch: tuple[int, ...]) -> tuple[int, tuple[int, ...], str]:
+    """The first such item's flat index, its index in the batch, and the words that begin a message about it."""
+    index = int(feasible.argmin())
+    item = tuple(int(k) for k in np.unravel_index(index, batch))
+    words = f"{(~feasible).sum()} of {len(feasible)} programs are infeasible. In {list(item)}, "
+    return index, item, words if batch else ""
+
+
 def require_feasible(solver: Solver, feasible: Flags) -> None:
     """Raise `InfeasibleError` for the first item that is not `feasible`."""
     if feasible.all():
         return
-    query, index = solver.query, int(feasible.argmin())
-    item = tuple(int(k) for k in np.unravel_index(index, query.batch))
+    query = solver.query
+    index, item, preamble = first_infeasible(feasible, query.batch)
     mass, states = float(solver.hall.deficiency[index]), np.flatnonzero(solver.hall.blocked[index]).tolist()
     if solver.feasible[index]:
         message = "no coupling of the marginals meets the constraints. Loosen or drop one."
     else:
-        shown = ", ".join(map(str, states[:10])) + (f" and {len(states) - 10} more" if states[10:] else "")
+        shown = first_few(states, 10)
         message = (
             f"no coupling of the marginals fits the relation ({query.relation.origin}): the factual states "
             f"{{{shown}}} hold {mass:.10g} more mass than the states they may reach, and the budget is "
             f"{query.budgets[index]:.10g}. Widen the relation, or allow a budget of at least that deficiency."
         )
-    if query.batch:
-        message = f"{(~feasible).sum()} of {len(feasible)} programs are infeasible. In {list(item)}, {message}"
-    raise InfeasibleError(message, mass, states, item)
+    raise InfeasibleError(preamble + message, mass, states, item)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cwtorch import states as labelled
+from cwtorch.checks import Probabilities, probabilities
+from cwtorch.devices import CPU, to_device
 from cwtorch.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -34,10 +36,11 @@ def indices(name: str, value: Any, states: int) -> Ints:
     found = array(name, labelled.of_units(name, value, states))
     if found.ndim != 1:
         raise InputError(f"{name} has shape {found.shape}. Pass a flat list of state numbers.")
-    bad = (found < 0) | (found >= states)
-    if found.dtype.kind == "f":
-        bad |= found != np.floor(found)
-    if bad.any():
+    if found.dtype == np.int64:  # as unsigned, a negative number is huge
+        bad = found.view(np.uint64) >= states
+    else:
+        bad = ~((found >= 0) & (found < states) & (found == np.floor(found)))
+    if np.count_nonzero(bad):
         raise InputError(f"{name}[{bad.argmax()}] is {found[bad][0]}. Pass whole state numbers from 0 to {states - 1}.")
     return found.astype(np.int64, copy=False)
 
@@ -45,7 +48,7 @@ def indices(name: str, value: Any, states: int) -> Ints:
 def probability(name: str, value: Any, closed: bool) -> float:
     """One number between 0 and 1, with the ends allowed if `closed`."""
     number = array(name, value)
-    if number.ndim or not (0 <= number <= 1 if closed else 0 < number < 1):
+    if number.ndim or not (0 <= float(number) <= 1 if closed else 0 < float(number) < 1):
         allowed = "from 0 to 1" if closed else "above 0 and below 1, such as 0.05"
         raise InputError(f"{name} is {value!r}. Pass one number {allowed}.")
     return float(number)
@@ -72,7 +75,7 @@ def tensor(name: str, value: Any) -> Tensor:
 def device_of(*values: Any) -> torch.device:
     """Where results go: to the first input that is not on the CPU."""
     devices = (value.device for value in values if isinstance(value, Tensor))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    return next((device for device in devices if device.type != "cpu"), CPU)
 
 
 def refuse_entries(name: str, values: NDArray[Any], bad: Flags, remedy: str) -> None:
@@ -81,36 +84,17 @@ def refuse_entries(name: str, values: NDArray[Any], bad: Flags, remedy: str) -> 
         raise InputError(f"{name}{where or ''} is {values[bad][0]}. {remedy}")
 
 
-def _per_state(name: str, value: Any, what: str) -> Floats:
-    values = array(name, value).astype(np.float64)
-    if not values.ndim or not values.shape[-1]:
-        raise InputError(f"{name} has shape {values.shape}. Pass {what} of shape (K,) or (B,K).")
-    refuse_entries(name, values, ~(np.isfinite(values) & (values >= 0)), f"Pass finite {what}, none below 0.")
-    return values
-
-
-def marginal(name: str, value: Any) -> tuple[Tensor, float]:
-    """(...,K) probabilities in float64 on the CPU, and the mass that their dtype's rounding can misplace.
-
-    A sum that is 1 within that rounding is made exactly 1. Any other sum is refused.
-    """
-    law = tensor(name, value)
-    totals = _per_state(name, law, "probabilities").sum(-1)
-    stored = torch.finfo(law.dtype if law.is_floating_point() else torch.float64).eps
-    summed = min(stored, torch.finfo(torch.float32).eps) * (2 + math.sqrt(law.shape[-1]))
-    refuse_entries(
-        f"the sum of {name}",
-        totals,
-        abs(totals - 1) > max(stored + summed, 1e-10),
-        "Pass probabilities that sum to 1: divide by the sum, or give counts to confidence_bounds.",
-    )
-    law = law.to("cpu", torch.float64)
-    return law / law.sum(-1, keepdim=True), stored
+def marginal(name: str, value: Any) -> Probabilities:
+    """(...,K) probabilities in float64 on the CPU, and the mass that their rounding can misplace."""
+    return probabilities(name, tensor(name, value).cpu(), torch.float64)
 
 
 def counts(name: str, value: Any) -> Floats:
     """(...,K) whole numbers with a positive total."""
-    values = _per_state(name, value, "counts")
+    values = array(name, value).astype(np.float64)
+    if not values.ndim or not values.shape[-1]:
+        raise InputError(f"{name} has shape {values.shape}. Pass counts of shape (K,) or (B,K).")
+    refuse_entries(name, values, ~(np.isfinite(values) & (values >= 0)), "Pass finite counts, none below 0.")
     remedy = "Pass whole numbers of units, not shares or weights."
     refuse_entries(name, values, values != np.floor(values), remedy)
     totals = values.sum(-1)
@@ -134,3 +118,11 @@ def flat(values: Tensor, batch: tuple[int, ...]) -> Tensor:
     if values.shape[:-1] != batch:
         values = values.expand(*batch, -1)
     return values.reshape(math.prod(batch), values.shape[-1])
+
+
+def shaped(values: Any, batch: tuple[int, ...], device: torch.device) -> Tensor:
+    """A result (B,...) in the batch shape and on the device of the inputs."""
+    if len(batch) != 1:
+        values = values.reshape((*batch, *values.shape[1:]))
+    result = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return result if device == CPU else to_device(result, device)

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property, reduce
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,11 @@ class CouplingLayer(nn.Module):
         on_infeasible: str = "raise",
     ) -> None:
         super().__init__()
+        if missing := [name for name in ("cvxpylayers", "moreau") if find_spec(name) is None]:
+            raise ImportError(
+                f"CouplingLayer needs {' and '.join(missing)}, which cwtorch installs only on platforms that have "
+                "wheels for them. sharp_bounds works without, and its ends have exact gradients."
+            )
         if not isinstance(relation, Relation):
             raise InputError(f"relation is {relation!r}. Pass a Relation; Relation.full(K) is no restriction.")
         if inputs.array("smoothing", smoothing).ndim or not 0 < smoothing < math.inf:
@@ -69,13 +75,14 @@ class CouplingLayer(nn.Module):
         import cvxpy as cp
         from cvxpylayers.torch import CvxpyLayer
 
-        from cwtorch.bounds.solvers.highs import couplings, incidence
+        from cwtorch.bounds.solvers.highs import incidence
 
         regimes = {"mu0": self.relation.shape[:1], "mu1": self.relation.shape[1:]}
         query = BoundsQuery(regimes, "no-change", self.relation, self.budget, torch.device("cpu"))
         sums = incidence(query.support)
         parameters = [cp.Parameter(size) for size in sums.shape]
-        plan, constraints = couplings(sums, parameters[0], parameters[0])
+        plan = cp.Variable(sums.shape[1], nonneg=True)
+        constraints = [sums @ plan == parameters[0]]
         if query.budgeted:
             parameters.append(cp.Parameter(1))
             constraints.append(query.weights @ plan <= parameters[2])
@@ -111,7 +118,7 @@ class CouplingLayer(nn.Module):
             plans[items] = 0
             plans[items[:, None], cells] = self._solve(solver, masses)
         dtypes = [x.dtype for x in (mu0, mu1, payoff) if isinstance(x, Tensor) and x.is_floating_point()]
-        return query.shaped(plans.unflatten(1, query.shape)).to(reduce(torch.promote_types, dtypes or [torch.float64]))
+        return query.shaped(plans.unflatten(1, query.shape).to(reduce(torch.promote_types, dtypes or [torch.float64])))
 
     def _solve(self, solver: Solver, masses: Tensor) -> Tensor:
         """(F,E) proved plans for the feasible items."""

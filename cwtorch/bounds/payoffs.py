@@ -1,6 +1,6 @@
 """Named payoffs h(y, y′). Each is a function of two index tensors, and the first four also go by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from cwtorch import states
 from cwtorch.bounds.inputs import Flags, Floats, Ints, tensor
 from cwtorch.bounds.relation import Relation
 from cwtorch.checks import choice, whole_number
+from cwtorch.devices import CPU, to_float64
 from cwtorch.errors import InputError
 
 __all__ = ["change_in", "harm", "improvement", "mean_change", "no_change", "transition"]
@@ -43,12 +44,12 @@ def mean_change(y0: Tensor, y1: Tensor) -> Tensor:
 
 def change_in(values: Any) -> Payoff:
     """E[v(Y₁) − v(Y₀)], for one value per state."""
-    scores = tensor("values", states.per_state("values", values)).double()
+    scores = to_float64(tensor("values", states.per_state("values", values)), CPU)
 
     def payoff(y0: Tensor, y1: Tensor) -> Tensor:
         if scores.ndim != 1 or (len(y0) and max(y0.max(), y1.max()) >= len(scores)):
             raise InputError(f"values has shape {tuple(scores.shape)}. Pass one value for each state.")
-        return scores.to(y0.device)[y1] - scores.to(y0.device)[y0]
+        return scores[y1.cpu()] - scores[y0.cpu()]
 
     return payoff
 
@@ -63,7 +64,8 @@ class transition:  # lower case, as it is used like the functions beside it
         return (y0 == self.source) & (y1 == self.target)
 
 
-NAMED: dict[str, Payoff] = {
+# These work on NumPy arrays too, which spares a copy of the cells and a trip to the device.
+NAMED: dict[str, Callable[[Any, Any], Any]] = {
     "improvement": improvement,
     "harm": harm,
     "no-change": no_change,
@@ -83,32 +85,46 @@ def evaluate(
     """(...,E) a matrix, function or name at the cells (rows, cols), in float64 on the CPU, with its graph."""
     if isinstance(payoff, str):
         choice(name, payoff.replace("_", "-"), NAMED)
-        payoff = NAMED[payoff.replace("_", "-")]
+        return torch.from_numpy(NAMED[payoff.replace("_", "-")](rows, cols).astype(float))
     if isinstance(payoff, transition) and (payoff.source >= shape[0] or payoff.target >= shape[1]):
         cell = (payoff.source, payoff.target)
         raise InputError(f"{name} is the transition {cell}, but the states are {shape}. Number them from 0.")
+    return at_cells(payoff, (rows, cols), shape, device, name, finite)
+
+
+def at_cells(
+    payoff: Any,
+    cells: Sequence[Ints],
+    shape: tuple[int, ...],
+    device: torch.device,
+    name: str = "payoff",
+    finite: bool = True,
+) -> Tensor:
+    """As `evaluate`, for a table or a function of any number of regimes. `cells` (R,E) holds each one's states."""
     if callable(payoff):
-        values = tensor(name, payoff(*(torch.from_numpy(index.copy()).to(device) for index in (rows, cols))))
-        if values.shape[-1:] != (len(rows),):
+        values = tensor(name, payoff(*(torch.from_numpy(index.copy()).to(device) for index in cells)))
+        if values.shape[-1:] != (len(cells[0]),):
             raise InputError(
-                f"{name} returned shape {tuple(values.shape)} for {len(rows)} pairs of states. "
-                "Return one value per pair, as (E,) or (B,E)."
+                f"{name} returned shape {tuple(values.shape)} for {len(cells[0])} cells. "
+                "Return one value per cell, as (E,) or (B,E)."
             )
     else:
         values = tensor(name, states.matrix(name, payoff))
-        if values.shape[-2:] != shape:
+        if values.shape[-len(shape) :] != shape:
             raise InputError(
                 f"{name} has shape {tuple(values.shape)}, but the regimes have {shape} states. "
-                "Pass (K0,K1), (B,K0,K1), a function of two index tensors, or a name."
+                f"Pass a table of that shape, a batch of them, or a function of {len(shape)} index tensors."
             )
-        values, cells = values.flatten(-2), rows * shape[1] + cols
-        if len(cells) != values.shape[-1] or (np.diff(cells) != 1).any():
-            values = values.index_select(-1, torch.from_numpy(cells).to(values.device))
-    values = values.to("cpu", torch.float64)
+        values, places = values.flatten(-len(shape)), cells[0]
+        for index, size in zip(cells[1:], shape[1:], strict=True):
+            places = places * size + index
+        if len(places) != values.shape[-1] or (places[1:] <= places[:-1]).any():
+            values = values.index_select(-1, torch.from_numpy(places).to(values.device))
+    values = to_float64(values, CPU)
     if finite and not (good := np.isfinite(values.detach().numpy())).all():
-        edge = np.nonzero(~good)[-1][0]
+        place = np.nonzero(~good)[-1][0]
         raise InputError(
-            f"{name} is not finite at ({rows[edge]}, {cols[edge]}). "
+            f"{name} is not finite at {tuple(int(index[place]) for index in cells)}. "
             "Pass finite values, and forbid a cell with a Relation, not with a large cost."
         )
     return values

@@ -153,6 +153,8 @@ class BoundsQuery:
         return payoffs.evaluate(payoff, self.support.rows, self.support.cols, self.shape, self.device, name)
 
     def _inequalities(self, constraints: Sequence[Constraint]) -> tuple[Floats, Floats]:
+        if not (self.budgeted or constraints):
+            return np.empty((0, len(self.support))), np.empty((len(self.budgets), 0))
         weights, limits = [], []
         if self.budgeted:
             weights.append(1.0 - self.relation.mask.numpy().ravel())
@@ -186,7 +188,7 @@ class BoundsQuery:
 
     def shaped(self, values: Any) -> Tensor:
         """(B,...) in the batch shape and on the device of the inputs."""
-        return torch.as_tensor(values.reshape((*self.batch, *values.shape[1:])), device=self.device)
+        return inputs.shaped(values, self.batch, self.device)
 
     def assumptions(self) -> tuple[Relation, Tensor, Tensor | None, Tensor | None, str | None]:
         """The fields of `Assumptions`."""
@@ -228,17 +230,17 @@ def with_marginals(
 def conditions(payoff: Any, given: Any, shape: tuple[int, int]) -> tuple[Any, Tensor | None, Tensor | None]:
     """The payoff proper, and masks of the states of regime 0 and of regime 1 that a query conditions on."""
     if not isinstance(payoff, str):
-        return payoff, _states(given, shape[0]), None
+        return payoff, state_mask(given, shape[0]), None
     if choice("payoff", payoff.replace("_", "-"), [*payoffs.NAMED, *CAUSES]) not in CAUSES:
-        return payoff, _states(given, shape[0]), None
+        return payoff, state_mask(given, shape[0]), None
     if shape[1] < 2:
         raise InputError(f"payoff is {payoff!r}, and the outcome has one state. Pass laws over two or more.")
     if payoff == "necessity":
-        return "improvement", None, _states(np.arange(shape[1]) > 0 if given is None else given, shape[1])
-    return "improvement", _states(np.arange(shape[0]) < shape[1] - 1 if given is None else given, shape[0]), None
+        return "improvement", None, state_mask(np.arange(shape[1]) > 0 if given is None else given, shape[1])
+    return "improvement", state_mask(np.arange(shape[0]) < shape[1] - 1 if given is None else given, shape[0]), None
 
 
-def _states(given: Any, states: int) -> Tensor | None:
+def state_mask(given: Any, states: int) -> Tensor | None:
     """(...,K₀) booleans, from a state, several states or a mask."""
     if given is None:
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cwtorch import states as labelled
-from cwtorch.bounds.inputs import Ints, array, pairs, probability
+from cwtorch.bounds.inputs import Flags, Ints, array, pairs, probability
 from cwtorch.checks import whole_number
 from cwtorch.errors import InputError
 
@@ -125,6 +125,11 @@ class Relation:
         return torch.from_numpy(mask)
 
     @property
+    def cells(self) -> tuple[Ints, Ints]:
+        """`rows` and `cols`."""
+        return self.rows, self.cols
+
+    @property
     def is_full(self) -> bool:
         return len(self) == self.shape[0] * self.shape[1]
 
@@ -140,14 +145,24 @@ class Relation:
 
     def contains(self, rows: Any, cols: Any) -> Tensor:
         """(N,) whether each pair (rows[n], cols[n]) is allowed."""
-        rows, cols = pairs(rows, cols, self.shape, ("rows", "cols"))
-        return torch.from_numpy(np.isin(rows * self.shape[1] + cols, self.rows * self.shape[1] + self.cols))
+        return torch.from_numpy(allowed(self, *pairs(rows, cols, self.shape, ("rows", "cols"))))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __repr__(self) -> str:
         return f"Relation({self.shape[0]}x{self.shape[1]} states, {len(self)} pairs, {self.origin})"
+
+
+def allowed(relation: Relation, rows: Ints, cols: Ints) -> Flags:
+    """`Relation.contains`, for state numbers that have been checked."""
+    k0, k1 = relation.shape
+    listed, asked = relation.rows * k1 + relation.cols, rows * k1 + cols
+    if k0 * k1 > 64 * (len(listed) + len(asked)):  # a table of all cells would be mostly waste
+        return np.append(listed, -1)[listed.searchsorted(asked)] == asked  # type: ignore[no-any-return]
+    table = np.zeros(k0 * k1, bool)
+    table[listed] = True
+    return table.take(asked)
 
 
 def resolve(relation: Relation | None, shape: tuple[int, int]) -> Relation:

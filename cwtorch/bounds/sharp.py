@@ -15,6 +15,8 @@ from cwtorch.bounds.hall import require_feasible
 from cwtorch.bounds.query import Assumptions, BoundsQuery, Constraint, refuse_large_batch, with_marginals
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.solvers.certificate import TOLERANCE
+from cwtorch.bounds.solvers.checked import CheckedSolver
+from cwtorch.bounds.solvers.program import Solution
 from cwtorch.bounds.solvers.solver import Solver
 from cwtorch.checks import choice
 from cwtorch_kernels.dispatch import uncompiled
@@ -58,12 +60,18 @@ class SharpBounds(Assumptions):
     @cached_property
     def plans(self) -> Ends[Tensor]:
         """For each end, (...,K₀,K₁) the attaining coupling. It has no gradient: see `CouplingLayer`."""
-        shape = (2, *self.lower.shape, *self.support.shape)
-        refuse_large_batch(math.prod(shape[1:]), "Read `flows` and `support`, which are sparse.")
-        plans = self.lower.new_zeros(shape)
-        plans[..., torch.tensor(self.support.rows), torch.tensor(self.support.cols)] = torch.stack(self.flows)
-        plans[:, ~self.feasible] = math.nan
-        return Ends(*plans)
+        cells = tuple(map(torch.tensor, self.support.cells))
+        return dense_plans(self.flows, cells, self.support.shape, self.feasible)
+
+
+def dense_plans(flows: Ends[Tensor], cells: Sequence[Tensor], shape: tuple[int, ...], feasible: Tensor) -> Ends[Tensor]:
+    """`flows` (...,E) on `cells` as whole tables, which are NaN where not `feasible`."""
+    refuse_large_batch(feasible.numel() * math.prod(shape), "Read `flows`, which are sparse.")
+    plans = flows.lower.new_zeros((2, *feasible.shape, *shape))
+    index: tuple[Any, ...] = (..., *cells)
+    plans[index] = torch.stack(flows)
+    plans[:, ~feasible] = math.nan
+    return Ends(*plans)
 
 
 class _Envelope(torch.autograd.Function):
@@ -82,6 +90,44 @@ class _Envelope(torch.autograd.Function):
 
         needed = zip(ctx.needs_input_grad, ctx.saved_tensors, strict=False)
         return *(pulled(slope) if need else None for need, slope in needed), None, None, None
+
+
+def conditional_ends(
+    solver: CheckedSolver, masses: Tensor, payoff: Tensor, condition: Tensor | None, on_infeasible: str
+) -> tuple[Tensor, Solution]:
+    """The ends (B,2) of `payoff` (1 or B, E), with their gradients, and the solution that proves them.
+
+    Both are divided by the mass of the states in `condition` (B,N), and are NaN for an infeasible item.
+    """
+    share, divisor = None, np.ones((len(masses), 1))
+    if condition is not None:
+        share = (masses * condition).sum(1, keepdim=True)
+        mass = share.detach().numpy()[:, 0]
+        slight = mass < np.maximum(LEAST_GIVEN, 1e4 * solver.shortfall)
+        if on_infeasible == "raise":
+            remedy = "That is zero, or lost in rounding. Condition on states that occur."
+            inputs.refuse_entries("the mass of given", mass, slight, remedy)
+        solver.feasible &= ~slight
+        share = share.where(torch.from_numpy(~slight)[:, None], 1.0)
+        divisor = share.detach().numpy()
+    proved, solution = solver(payoff.detach().numpy()[:, None], np.minimum(1e-5 * divisor, TOLERANCE))
+
+    flows, potentials, prices, feasible = solution
+    potentials[:, 1] *= -1
+    ends = torch.from_numpy(proved)
+    if masses.requires_grad or payoff.requires_grad:
+        flows[~feasible] = potentials[~feasible] = 0
+        slopes = torch.from_numpy(potentials), torch.from_numpy(flows)
+        ends = _Envelope.apply(masses, payoff.expand(len(masses), -1), ends, *slopes)
+    if share is not None:
+        ends = ends / share
+    if not feasible.all():
+        ends = ends.masked_fill(torch.from_numpy(~feasible)[:, None], math.nan)
+        flows, divisor = (
+            np.where(feasible[:, None, None], flows, math.nan),
+            np.where(feasible[:, None], divisor, math.nan),
+        )
+    return ends, Solution(flows, potentials / divisor[..., None], prices / divisor[..., None], feasible)
 
 
 @uncompiled
@@ -129,37 +175,15 @@ def sharp_bounds(
     if on_infeasible == "raise":
         require_feasible(solve, solve.feasible)
 
-    share = masses.new_ones(len(known), 1)
-    if query.condition is not None:
-        share = (masses * query.condition).sum(1, keepdim=True)
-        mass = share.detach().numpy()[:, 0]
-        slight = mass < np.maximum(LEAST_GIVEN, 1e4 * solve.shortfall)
-        if on_infeasible == "raise":
-            remedy = "That is zero, or lost in rounding. Condition on states that occur."
-            inputs.refuse_entries("the mass of given", mass, slight, remedy)
-        solve.feasible &= ~slight
-        share = share.where(torch.from_numpy(~slight)[:, None], 1.0)
-    divisor = share.detach().numpy()
-    ends, solution = solve(query.payoff.detach().numpy()[:, None], (1e-5 * divisor).clip(max=TOLERANCE))
+    ends, solution = conditional_ends(solve, masses, query.payoff, query.condition, on_infeasible)
     if on_infeasible == "raise":
         require_feasible(solve, solution.feasible)
 
-    flows, potentials, lost = solution.flows, solution.potentials, ~solution.feasible
-    potentials[:, 1] *= -1
-    flows[lost] = potentials[lost] = 0
-    values = torch.from_numpy(ends)
-    if masses.requires_grad or query.payoff.requires_grad:
-        slopes = torch.from_numpy(potentials), torch.from_numpy(flows)
-        values = _Envelope.apply(masses, query.payoff.expand(len(known), -1), values, *slopes)
-    values = (values / share).masked_fill(torch.from_numpy(lost)[:, None], math.nan)
-
-    divisor = np.where(lost[:, None], math.nan, divisor)
-    if lost.any():
-        flows = np.where(lost[:, None, None], math.nan, flows)
-    potentials = potentials / divisor[..., None]
-    f, g = _ends(query, potentials[..., :k0]), _ends(query, potentials[..., k0:])
-    prices = (solution.prices[..., 0] if query.budgeted else np.zeros_like(ends)) / divisor
-    lower, upper = _ends(query, values)
+    f, g = _ends(query, solution.potentials[..., :k0]), _ends(query, solution.potentials[..., k0:])
+    prices = (
+        solution.prices[..., 0] if query.budgeted else np.where(solution.feasible, 0, math.nan)[:, None].repeat(2, 1)
+    )
+    lower, upper = _ends(query, ends)
     return SharpBounds(
         *query.assumptions(),
         lower,
@@ -167,7 +191,7 @@ def sharp_bounds(
         query.shaped(solution.feasible),
         query.shaped(solve.hall.deficiency),
         query.support,
-        _ends(query, flows),
+        _ends(query, solution.flows),
         Ends((f.lower, g.lower), (f.upper, g.upper)),
         _ends(query, prices),
     )

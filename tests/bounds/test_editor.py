@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, special, stats
 
 import cwtorch as cw
+from cwtorch.bounds.calibration import bounded_mean
 from tests.bounds.oracle import MU0, MU1
 
 STEP = cw.Relation.band(3, 1)
@@ -64,3 +65,19 @@ def test_a_huge_end_does_not_excuse_a_miss_at_the_other():
 def test_bad_input(features0, result, message):
     with pytest.raises(cw.InputError, match=message):
         cw.check_editor(features0, [0, 1], "improvement", result())
+
+
+@pytest.mark.parametrize("size", [2, 40, 3000])
+@pytest.mark.parametrize("law", ["uniform", "rare", "zeros", "tiny"])
+def test_the_betting_limits_are_where_the_bets_win(size, law):
+    draws = np.random.default_rng(size).random(size)
+    shares = {"uniform": draws, "rare": 1.0 * (draws < 0.02), "zeros": 0 * draws, "tiny": 1e-14 * draws}[law]
+    fractions = 0.99 / 2.0 ** np.arange(max(1, np.log2(size) // 2))[:, None]
+
+    def least(values):
+        def surplus(mean):
+            return special.logsumexp(np.log(1 - fractions + fractions * values / mean).sum(1), b=0.025 / len(fractions))
+
+        return optimize.brentq(surplus, 1e-15, 1, xtol=1e-20) if surplus(1e-15) > 0 else 0
+
+    assert bounded_mean(shares, 0.025) == pytest.approx((least(shares), 1 - least(1 - shares)), rel=1e-9, abs=1e-17)

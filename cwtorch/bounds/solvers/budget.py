@@ -20,6 +20,7 @@ def solve(
     they tie. A better plan replaces one of them. If there is none, their mixture that spends the budget is
     optimal. A search that does not settle leaves a gap, which the certificate check refuses.
     """
+    assert isinstance(program.support, Relation)
     transport = Transport(program.support, program.low, program.high, favoured=relation)
     outside, budgets, signs = program.weights[0], program.limits, np.array([[1.0], [-1.0]])
     costs, size = signs * payoffs, abs(payoffs).max(-1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch.bounds.solvers.network import Network
-from cwtorch.bounds.solvers.program import Program, Solution
+from cwtorch.bounds.solvers.program import Index, Program, Solution
 from cwtorch.errors import SolverError
 from cwtorch_kernels.jit import kernel, run_ranges
 
@@ -21,27 +21,32 @@ _NOISE = 2e-15  # the mass by which two marginals, each made to sum to 1, can di
 
 
 @kernel
-def tighten(rows: Ints, cols: Ints, cost: Floats, potentials: Floats, loose: Flags) -> None:
-    """Set each `loose` potential to the most that f + g ≤ cost allows. `cols` count on from the rows."""
-    limit = np.full(len(potentials), np.inf)
-    for edge in range(len(rows)):
-        if loose[rows[edge]] and not loose[cols[edge]]:
-            limit[rows[edge]] = min(limit[rows[edge]], cost[edge] - potentials[cols[edge]])
-    potentials[:] = np.where(limit < np.inf, limit, potentials)
-    for edge in range(len(rows)):
-        if loose[cols[edge]]:
-            limit[cols[edge]] = min(limit[cols[edge]], cost[edge] - potentials[rows[edge]])
-    potentials[:] = np.where(limit < np.inf, limit, potentials)
+def tighten(nodes: Index, cost: Floats, potentials: Floats, loose: Flags) -> None:
+    """Set each `loose` potential to the most that f + g ≤ cost allows, one regime after another."""
+    for regime in range(len(nodes)):
+        limit = np.full(len(potentials), np.inf)
+        for cell in range(len(cost)):
+            node, room = nodes[regime, cell], cost[cell]
+            if loose[node]:
+                for other in range(len(nodes)):
+                    if other > regime and loose[nodes[other, cell]]:  # that one gives way in its turn
+                        room = np.inf
+                    elif other != regime:
+                        room -= potentials[nodes[other, cell]]
+                limit[node] = min(limit[node], room)
+        for state in range(len(potentials)):
+            if limit[state] < np.inf:
+                potentials[state] = limit[state]
 
 
 @kernel
 def _measure(
     start: int,
     stop: int,
-    rows: Ints,
-    cols: Ints,
+    nodes: Index,
     low: Floats,
     high: Floats,
+    exact: bool,
     payoffs: Floats,
     flows: Floats,
     potentials: Floats,
@@ -58,19 +63,21 @@ def _measure(
         item, end = divmod(task, 2)
         payoff = payoffs[item % len(payoffs), end % payoffs.shape[1]]
         flow, potential, sign = flows[item, end], potentials[item, end], 1.0 - 2 * end
-        if high[item].min() == 0:  # an empty state's potential is free; the largest is its derivative
-            tighten(rows, cols, sign * payoff, potential, high[item] == 0)
+        if exact and high[item].min() == 0:  # an empty state's potential is free; the largest is its derivative
+            tighten(nodes, sign * payoff, potential, high[item] == 0)
         sums[:] = 0
         cost = misplaced = gap = largest = total = highest = 0.0
         least = smallest = np.inf
-        for edge in range(len(rows)):
-            row, col = np.uint64(rows[edge]), np.uint64(cols[edge])
-            reduced, size = sign * payoff[edge] - potential[row] - potential[col], abs(payoff[edge])
+        for edge in range(len(payoff)):
+            reduced = sign * payoff[edge] - potential[nodes[0, edge]] - potential[nodes[1, edge]]
+            for regime in range(2, len(nodes)):
+                reduced -= potential[nodes[regime, edge]]
+            size = abs(payoff[edge])
             least, largest = min(least, reduced), max(largest, size)
             smallest = min(smallest, size if size > 0 else np.inf)
             if flow[edge] != 0:
-                sums[row] += flow[edge]
-                sums[col] += flow[edge]
+                for regime in range(len(nodes)):
+                    sums[nodes[regime, edge]] += flow[edge]
                 total += flow[edge]
                 cost += sign * payoff[edge] * flow[edge]
                 gap += reduced * flow[edge]
@@ -97,7 +104,7 @@ def priced(program: Program, payoffs: Floats, solution: Solution) -> tuple[Float
     """The payoffs with the constraints' prices in them, and (B,2,C) how far the plans exceed each limit."""
     if not len(program.weights):
         return payoffs, np.zeros((len(program.low), 2, 0))
-    charges = SIGNS[:, None] * (solution.prices.clip(min=0) @ program.weights)
+    charges = SIGNS[:, None] * (np.maximum(solution.prices, 0) @ program.weights)
     return payoffs + charges, solution.flows @ program.weights.T - program.limits[:, None]
 
 
@@ -114,8 +121,9 @@ def prove_ends(
 
         Σ min(f·low, f·high) + Σ min(g·low, g·high) − λ·limits + min over cells of (c + λ·weights − f − g).
 
-    The last term charges any dual infeasibility to the gap between this bound and the plan's own cost.
-    Where marginals are exact it is moved into f, so that the potentials left in `solution` are feasible.
+    With more regimes, each has a potential of its own. The last term charges any dual infeasibility to the gap between
+    this bound and the plan's own cost. Where marginals are exact it is moved into f, so that the potentials left in
+    `solution` are feasible.
 
     Args:
         shortfall: (B,) mass that the marginals' own rounding keeps any plan from placing.
@@ -124,22 +132,21 @@ def prove_ends(
         SolverError: a plan misplaces mass, or is not shown to be optimal.
     """
     support, (count, nodes) = program.support, program.low.shape
-    prices, (costs, excess) = solution.prices.clip(min=0), priced(program, payoffs, solution)
+    prices, (costs, excess) = np.maximum(solution.prices, 0), priced(program, payoffs, solution)
     found = np.empty((7, count, 2))
-    rows, cols = support.rows, support.cols + support.shape[0]
-    arguments = rows, cols, program.low, program.high, costs, solution.flows, solution.potentials, found
-    run_ranges(_measure, 2 * count, 4 * count * len(rows), *arguments)
+    arguments = program.nodes, program.low, program.high, program.exact, costs, solution.flows, solution.potentials
+    run_ranges(_measure, 2 * count, 4 * count * len(support), *arguments, found)
     cost, misplaced, least, gap, largest, smallest, highest = found
     with np.errstate(invalid="ignore"):
         if len(program.weights):
             cost, sizes = SIGNS * (solution.flows * payoffs).sum(-1), abs(payoffs)
             largest[:], smallest[:] = sizes.max(-1, initial=0), sizes.min(-1, initial=np.inf, where=sizes > 0)
-            misplaced += excess.clip(min=0).sum(-1)
+            misplaced += np.maximum(excess, 0).sum(-1)
             gap -= (prices * excess).sum(-1)
             highest += prices.sum(-1)
         gap = abs(gap - least)
 
-    allowed, spare = np.reshape(tolerance, (-1, 1)), 4 * shortfall[:, None]
+    allowed, spare = np.asarray(tolerance).reshape(-1, 1), 4 * shortfall[:, None]
     leverage = np.minimum(highest, nodes * largest)  # the most that a unit of misplaced mass can be worth
     proved = (misplaced <= allowed + spare) & (gap <= allowed * largest + (spare + _NOISE) * leverage + 1e-280)
     if (failed := solution.feasible[:, None] & ~proved).any():

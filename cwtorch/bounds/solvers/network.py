@@ -1,24 +1,25 @@
-"""A relation as a bipartite network, and the most mass that it can carry.
+"""A relation as a bipartite network, in the order of nodes that the solvers work along.
 
 Nodes are renumbered breadth-first from a far end, so that a banded relation is banded again however its
 states were shuffled. A dense band or triangle is numbered along one of its edges instead.
-Masses are 64-bit integers: no flow is ever almost zero.
+Masses and costs are 64-bit integers: no flow is ever almost zero, and no cost almost tied.
 """
 
-from typing import NamedTuple
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
-from cwtorch_kernels.jit import inlined, kernel
-from cwtorch_kernels.threads import interrupted
+from cwtorch.bounds.solvers.program import Index
+from cwtorch_kernels.cache import digest
+from cwtorch_kernels.jit import F, inlined, kernel
 
-Index = NDArray[np.uint32]  # unsigned, so that Numba does not test each subscript for a negative value
+COST_BITS = 61
+"""The costs along any path sum to less than 2 to this power."""
 
-_NOISE = 1 << 11  # units of mass, about 1e-15 of the total, that the inputs' own rounding leaves over
 _DENSE = 32  # arcs for each node
-_PASSES = 16  # over all arcs, that single searches may add up to
 
 
 class Network(NamedTuple):
@@ -35,9 +36,26 @@ class Network(NamedTuple):
     reach: int  # the mean distance between an arc's nodes
     along_edge: bool  # whether the nodes follow `edge_positions`
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is long, and as narrow as its number of arcs allows, like a band."""
+        nodes = len(self.state)
+        return not self.along_edge and 16 * self.reach < nodes and self.reach * nodes < 4 * len(self.edge)
+
+    @property
+    def has_short_paths(self) -> bool:
+        """Whether a few arcs lead from any node to any other, as in a scattered or a full relation."""
+        return not self.along_edge and 8 * self.reach > len(self.state)
+
+
+def network_kernel(function: F, **options: Any) -> F:
+    """A kernel that uses pieces of this file or of `max_flow`. Numba's cache would not notice a change to them."""
+    function.__qualname__ += "_" + digest(Path(__file__).parent, "network.py", "max_flow.py")[:16]
+    return kernel(function, **options)
+
 
 @kernel
-def _fill_incidence(tail: Index, head: Index, starts: Ints, incident: Index) -> None:
+def fill_incidence(tail: Index, head: Index, starts: Ints, incident: Index) -> None:
     starts[:] = 0
     for arc in range(len(tail)):
         starts[tail[arc] + 2] += 1
@@ -83,7 +101,7 @@ def _renumber(rows: Index, cols: Index, net: Network) -> int:
     """Fill `net`, and return its reach. Returning arrays would turn Ctrl-C into a SystemError."""
     state, nodes = net.state, len(net.state)
     starts, incident = net.starts, net.incident  # by the old numbers at first
-    _fill_incidence(rows, cols, starts, incident)
+    fill_incidence(rows, cols, starts, incident)
     if not net.along_edge:
         for node, found in enumerate(_breadth_first(rows, cols, starts, incident)):
             state[node] = found
@@ -99,7 +117,7 @@ def _renumber(rows: Index, cols: Index, net: Network) -> int:
                 arcs += 1
                 spans += node - min(row, col)
         net.first[node + 1] = arcs
-    _fill_incidence(net.tail, net.head, net.starts, net.incident)
+    fill_incidence(net.tail, net.head, net.starts, net.incident)
     return spans // max(arcs, 1)
 
 
@@ -137,141 +155,29 @@ def edge_positions(rows: Ints, cols: Ints, shape: tuple[int, int], masses: Float
 
 
 @inlined
-def _augment(
-    net: Network, source: int, flow: Ints, left: Ints, seen: Ints, via: Index, queue: Index
-) -> tuple[int, int]:
-    """One breadth-first search from `source`, sending mass to each node of the other side that has room.
-
-    Marks what it reaches with `seen[-1]` and skips what bears that mark or a higher one.
-    Returns the number of nodes reached, which are then in `queue`, and of arcs read.
-    """
-    side, mark = net.is_row[source], seen[-1]
-    queue[0], seen[source] = source, mark
-    at, end, read = 0, 1, 0
-    while at < end:
-        node = queue[at]
-        at += 1
-        read += net.starts[node + 1] - net.starts[node]
-        forward = net.is_row[node] == side
-        for k in range(net.starts[node], net.starts[node + 1]):
-            arc = net.incident[k]
-            other = net.tail[arc] ^ net.head[arc] ^ node
-            if seen[other] >= mark or not (forward or flow[arc]):
-                continue
-            seen[other], via[other], queue[end] = mark, arc, other
-            end += 1
-            if not (forward and left[other]):
-                continue
-            amount, step = min(left[source], left[other]), other
-            while step != source:
-                if net.is_row[step] == side:
-                    amount = min(amount, flow[via[step]])
-                step = net.tail[via[step]] ^ net.head[via[step]] ^ step
-            step = other
-            while step != source:
-                flow[via[step]] += -amount if net.is_row[step] == side else amount
-                step = net.tail[via[step]] ^ net.head[via[step]] ^ step
-            left[source] -= amount
-            left[other] -= amount
-            if left[other] or not left[source]:  # done, or the path ran dry and needs a new search
-                return end, read
-    return end, read
+def integer_costs(net: Network, payoff: Floats, end: int, cost: Ints) -> float:
+    """Fill `cost`, in arc order, with what this `end` minimises. Returns the power of two that it is scaled by."""
+    largest = 1e-280
+    for edge in range(len(payoff)):
+        largest = max(largest, abs(payoff[edge]))
+    scale = math.ldexp(1.0, COST_BITS - math.frexp(largest)[1] - math.frexp(len(net.state))[1])
+    for arc in range(len(cost)):
+        cost[arc] = np.rint(payoff[net.edge[arc]] * (-scale if end else scale))
+    return scale
 
 
 @inlined
-def _find_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> bool:
-    """Each node's distance from the rows with mass left, or −1. Returns whether a column with room is reached."""
-    at = end = 0
-    for row in range(len(left)):
-        level[row] = -1
-        if net.is_row[row] and left[row]:
-            level[row], queue[end] = 0, row
-            end += 1
-    has_room = False
-    while at < end:
-        node = queue[at]
-        at += 1
-        has_room |= not net.is_row[node] and left[node] > 0
-        for k in range(net.starts[node], net.starts[node + 1]):
-            arc = net.incident[k]
-            if net.is_row[node] or flow[arc]:
-                other = net.tail[arc] ^ net.head[arc] ^ node
-                if level[other] < 0:
-                    level[other], queue[end] = level[node] + 1, other
-                    end += 1
-    return has_room
+def write_potentials(net: Network, potential: Ints, scale: float, by_state: Floats) -> None:
+    """From reduced costs of cost − potential[tail] + potential[head] to the f and g of cost − f − g."""
+    for node in range(len(net.state)):
+        by_state[net.state[node]] = potential[node] / (scale if net.is_row[node] else -scale)
 
 
 @inlined
-def _send_down_levels(net: Network, source: int, flow: Ints, left: Ints, level: Ints, tried: Ints, path: Index) -> None:
-    """Send the mass of a row along paths of rising level. `tried` is each node's place among its arcs."""
-    path[0], depth = source, 0
-    while left[source] and depth >= 0:
-        node = path[depth]
-        if not net.is_row[node] and left[node]:
-            amount = min(left[source], left[node])
-            for step in range(1, depth, 2):
-                amount = min(amount, flow[net.incident[tried[path[step]]]])
-            for step in range(depth):
-                flow[net.incident[tried[path[step]]]] += -amount if step % 2 else amount
-            left[source] -= amount
-            left[node] -= amount
-            depth = 0
-        elif tried[node] == net.starts[node + 1]:  # a dead end
-            level[node], depth = -1, depth - 1
-        else:
-            arc = net.incident[tried[node]]
-            other = net.tail[arc] ^ net.head[arc] ^ node
-            if level[other] == depth + 1 and (net.is_row[node] or flow[arc]):
-                depth += 1
-                path[depth] = other
-            else:
-                tried[node] += 1
-
-
-@kernel
-def _finish_by_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> None:
-    """Make `flow` a maximum flow by Dinic's method, in which one search serves many paths."""
-    while not interrupted() and _find_levels(net, flow, left, level, queue):
-        tried = net.starts.copy()
-        for node in range(len(left)):
-            if level[node] == 0:
-                _send_down_levels(net, node, flow, left, level, tried, queue)
-
-
-@kernel
-def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, flows: Ints, stuck: Flags) -> None:
-    """Fill `flows` (B,E), in arc order and in `unit`s, and `stuck` (B,N), the source side of a minimum cut.
-
-    Rows and columns alike are filled in node order. Whatever still has room then lies just ahead, so in a
-    banded network every search is short. Where searches turn out long, Dinic's method takes over.
-    """
-    nodes = len(net.state)
-    left, seen = np.empty(nodes, np.int64), np.empty(nodes + 1, np.int64)
-    via, queue = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
-    closed = np.iinfo(np.int64).max
-    for item in range(start, stop):
-        flow = flows[item]
-        seen[:], allowance = 0, _PASSES * (len(flow) + nodes)
-        for node in range(nodes):
-            left[node] = round(masses[item, net.state[node]] / unit)
-        for node in range(nodes):
-            while left[node] and seen[node] != closed and allowance > 0:
-                if seen[-1] % 16 == 15 and interrupted():
-                    return
-                before = left[node]
-                seen[-1] += 1
-                reached, read = _augment(net, node, flow, left, seen, via, queue)
-                allowance -= read
-                if left[node] == before:  # no later path can leave what this search reached
-                    for k in range(reached):
-                        seen[queue[k]] = closed
-        if allowance <= 0:
-            _finish_by_levels(net, flow, left, seen, queue)
-        seen[:] = 0
-        seen[-1] = 1
-        for node in range(nodes):
-            if net.is_row[node] and left[node] > _NOISE and not seen[node]:
-                _augment(net, node, flow, left, seen, via, queue)
-        for node in range(nodes):
-            stuck[item, net.state[node]] = seen[node] > 0
+def node_masses(net: Network, flow: Ints, masses: Ints) -> None:
+    """Fill `masses` with the marginals of `flow`."""
+    masses[:] = 0
+    for arc in range(len(flow)):
+        if flow[arc]:
+            masses[net.tail[arc]] += flow[arc]
+            masses[net.head[arc]] += flow[arc]

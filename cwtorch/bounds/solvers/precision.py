@@ -7,9 +7,9 @@ hides every payoff of 1 from both.
 import numpy as np
 
 from cwtorch.bounds.errors import PrecisionError
-from cwtorch.bounds.inputs import Flags, Floats, Ints
+from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.solvers.certificate import TOLERANCE, WIDE, Proof, priced
-from cwtorch.bounds.solvers.program import Program, Solution
+from cwtorch.bounds.solvers.program import Index, Program, Solution
 from cwtorch_kernels.jit import kernel, run_ranges
 
 AIM = 1e-7
@@ -40,8 +40,7 @@ def caps(program: Program, payoffs: Floats, solution: Solution, proof: Proof) ->
 def _measure(
     start: int,
     stop: int,
-    rows: Ints,
-    cols: Ints,
+    nodes: Index,
     low: Floats,
     high: Floats,
     exact: bool,
@@ -51,7 +50,7 @@ def _measure(
     wanted: Flags,
     found: Floats,
 ) -> None:
-    sums, slack = np.empty(low.shape[1]), np.empty(low.shape[1])
+    sums, slack, reduced = np.empty(low.shape[1]), np.empty(low.shape[1]), np.empty(nodes.shape[1])
     for task in range(start, stop):
         item, end = divmod(task, 2)
         if not wanted[item, end]:
@@ -59,18 +58,19 @@ def _measure(
         payoff = payoffs[item % len(payoffs), end % payoffs.shape[1]]
         flow, potential, sign = flows[item, end], potentials[item, end], 1.0 - 2 * end
         sums[:], slack[:], error = 0, np.inf, 0.0
-        for edge in range(len(rows)):
-            row, col = np.uint64(rows[edge]), np.uint64(cols[edge])
-            if high[item, row] and high[item, col]:
-                reduced = sign * payoff[edge] - potential[row] - potential[col]
-                slack[row], slack[col] = min(slack[row], reduced), min(slack[col], reduced)
+        for edge in range(len(payoff)):
+            reduced[edge], is_open = sign * payoff[edge], True
+            for regime in range(len(nodes)):
+                reduced[edge] -= potential[nodes[regime, edge]]
+                is_open &= high[item, nodes[regime, edge]] != 0
+            for regime in range(len(nodes) if is_open else 0):
+                slack[nodes[regime, edge]] = min(slack[nodes[regime, edge]], reduced[edge])
         level = 0.0 if exact else slack.min()  # the price of the total mass, which exact marginals imply
-        for edge in range(len(rows)):
+        for edge in range(len(payoff)):
             if flow[edge] != 0:
-                row, col = rows[edge], cols[edge]
-                error += abs((sign * payoff[edge] - potential[row] - potential[col] - level) * flow[edge])
-                sums[row] += flow[edge]
-                sums[col] += flow[edge]
+                error += abs((reduced[edge] - level) * flow[edge])
+                for regime in range(len(nodes)):
+                    sums[nodes[regime, edge]] += flow[edge]
         for node in range(len(sums)):
             mass = low[item, node] if potential[node] > 0 else high[item, node]
             error += abs(potential[node]) * (abs(sums[node] - mass) + _EPS * high[item, node])
@@ -88,9 +88,8 @@ def errors(program: Program, payoffs: Floats, solution: Solution, wanted: Flags)
     """
     support, (costs, excess) = program.support, priced(program, payoffs, solution)
     found = np.zeros(wanted.shape)
-    cells = support.rows, support.cols + support.shape[0]
     arguments = (
-        *cells,
+        program.nodes,
         program.low,
         program.high,
         program.exact,

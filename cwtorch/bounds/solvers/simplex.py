@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
-from cwtorch.bounds.solvers.network import Index, Network
+from cwtorch.bounds.solvers.network import COST_BITS, Network, integer_costs, network_kernel, write_potentials
+from cwtorch.bounds.solvers.program import Index
 from cwtorch_kernels.jit import inlined, kernel
 from cwtorch_kernels.threads import interrupted
 
 Node = int | np.uint32
 
 _UNBOUNDED = np.iinfo(np.int64).max
-_BITS = 61
 
 
 class _Forest(NamedTuple):
@@ -164,7 +164,7 @@ def _open(net: Network, tree: _Forest, pending: Ints, low: int, high: int) -> No
         if pending[arc] and min(tail, head) >= low:
             tree.flow[tail] += pending[arc]
             tree.flow[head] += pending[arc]
-            tree.up[head], tree.potential[head], pending[arc] = False, -(1 << _BITS), 0
+            tree.up[head], tree.potential[head], pending[arc] = False, -(1 << COST_BITS), 0
 
 
 @inlined
@@ -172,15 +172,20 @@ def _join(net: Network, tree: _Forest, cost: Ints, pending: Ints, low: int, seam
     """Bring the flow that crosses `seam` into the basis."""
     for arc in range(net.first[seam], net.first[high]):
         tail, head = net.tail[arc], net.head[arc]
-        if pending[arc] and min(tail, head) >= low:
+        if pending[arc] and min(tail, head) >= low and not interrupted():
             reduced = cost[arc] - tree.potential[tail] + tree.potential[head]
             _pivot(tree, arc, tail, head, reduced, pending[arc], reduced < 0)
             pending[arc] = 0
 
 
 @inlined
-def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: int, reach: int, pivots: int) -> None:
-    """Make `tree` an optimal basis, from stretches of `length` nodes and the feasible flow `pending`."""
+def _optimise(
+    net: Network, tree: _Forest, cost: Ints, pending: Ints, length: int, reach: int, pivots: int, patience: int
+) -> bool:
+    """Make `tree` an optimal basis, from stretches of `length` nodes and the feasible flow `pending`.
+
+    Returns False if it gave up, since one join's pivots times its nodes exceeded a `patience` above 0.
+    """
     nodes = len(net.state)
     for node in range(nodes + 1):
         tree.parent[node], tree.flow[node], tree.up[node] = nodes, 0, True
@@ -195,11 +200,15 @@ def _optimise(net: Network, tree: _Forest, cost: Ints, pending: Ints, length: in
             low, high = seam - length, min(seam + length, nodes)
             _join(net, tree, cost, pending, low, seam, high)
             radius, left, right = 32 + 4 * reach, seam, seam
+            spare = max(0, pivots - patience // (high - low)) if patience else 0
             while left > low or right < high:  # what can improve is mostly near the seam
                 left, right = max(low, seam - radius), min(high, seam + radius)
-                pivots = _descend(net, tree, cost, low, net.first[left], net.first[right], pivots)
+                pivots = spare + _descend(net, tree, cost, low, net.first[left], net.first[right], pivots - spare)
                 radius *= 4
+            if spare and pivots == spare:
+                return False
         length *= 2
+    return True
 
 
 @kernel
@@ -216,24 +225,26 @@ def _flow_reach(net: Network, flow: Ints) -> int:
     return reach
 
 
-@kernel
-def both_ends(
+@network_kernel
+def simplex_ends(
     start: int,
     stop: int,
     net: Network,
     payoffs: Floats,
-    wanted: Flags,
+    unsolved: Flags,
     feasible_flows: Ints,
     unit: float,
     pivots: int,
+    patience: int,
     flows: Floats,
     potentials: Floats,
 ) -> None:
-    """Minimise ± `payoffs` (1 or B, 1 or 2, E) over flows with the marginals of `feasible_flows` (B,E).
+    """Minimise ± `payoffs` (1 or B, 1 or 2, E) over flows with the marginals of `feasible_flows` (B, 1 or 2, E).
 
-    Task 2b is the lower end of item b and task 2b + 1 its upper end. Fills `flows` (B,2,E), which must be
-    zero, and `potentials` (B,2,N), both in the relation's order. After `pivots` pivots a task stops where it
-    is, and the certificate check refuses it.
+    Task 2b is the lower end of item b and task 2b + 1 its upper end. For each task that is `unsolved` (B,2), clears
+    that flag and fills `flows` (B,2,E), which must be zero, and `potentials` (B,2,N), both in the relation's order.
+    After `pivots` pivots a task stops where it is, and the certificate check refuses it. A task that runs out of
+    `patience` is left unsolved.
     """
     nodes = len(net.state)
     links, wide = np.empty((4, nodes + 1), np.uint32), np.empty((3, nodes + 1), np.int64)
@@ -242,27 +253,24 @@ def both_ends(
     cost, pending = np.empty(len(net.edge), np.int64), np.empty(len(net.edge), np.int64)
     for task in range(start, stop):
         item, end = divmod(task, 2)
-        if not wanted[item]:
+        if not unsolved[item, end]:
             continue
         payoff = payoffs[item % len(payoffs), end % payoffs.shape[1]]
-        largest, ties = 1e-280, 0
-        for edge in range(len(payoff)):
-            largest = max(largest, abs(payoff[edge]))
-            ties += payoff[edge] == payoff[edge - 1]
-        # A power of two that keeps the sum of costs along any path below the cost of the root.
-        scale = math.ldexp(1.0, _BITS - math.frexp(largest)[1] - math.frexp(nodes)[1])
+        feasible_flow = feasible_flows[item, end % feasible_flows.shape[1]]
+        scale, ties = integer_costs(net, payoff, end, cost), 0
         for arc in range(len(cost)):
-            cost[arc] = np.rint(payoff[net.edge[arc]] * (-scale if end else scale))
-            pending[arc] = feasible_flows[item, arc]
+            pending[arc] = feasible_flow[arc]
+            ties += payoff[arc] == payoff[arc - 1]
         if net.along_edge:  # the further from the edge the mass lies, the less stretches gain
             reach = _flow_reach(net, pending)
             length = 32 + 8 * reach
         else:  # tied costs make long chains of pivots, which short stretches cut; otherwise seams cost more
             reach = net.reach
             length = (32 + 4 * reach) * (1 if 4 * ties > len(cost) else 8)
-        _optimise(net, tree, cost, pending, length, reach, pivots)
+        if not _optimise(net, tree, cost, pending, length, reach, pivots, patience):
+            continue
+        unsolved[item, end] = False
         for node in range(nodes):
             if tree.parent[node] != nodes:
                 flows[item, end, net.edge[tree.arc[node]]] = tree.flow[node] * unit
-            signed = scale if net.is_row[node] else -scale
-            potentials[item, end, net.state[node]] = tree.potential[node] / signed
+        write_potentials(net, tree.potential, scale, potentials[item, end])

@@ -2,20 +2,27 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 
-from cwtorch.bounds.inputs import Flags, Floats
+from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.solvers.certificate import prove_cut, tighten
-from cwtorch.bounds.solvers.network import edge_positions, max_flows, network
-from cwtorch.bounds.solvers.program import Program, Solution
-from cwtorch.bounds.solvers.simplex import both_ends
+from cwtorch.bounds.solvers.interior import move_towards_optimum
+from cwtorch.bounds.solvers.max_flow import max_flows
+from cwtorch.bounds.solvers.network import edge_positions, network
+from cwtorch.bounds.solvers.primal_dual import primal_dual_ends
+from cwtorch.bounds.solvers.program import Program, Solution, nodes_of
+from cwtorch.bounds.solvers.simplex import simplex_ends
 from cwtorch.errors import SolverError
-from cwtorch_kernels.jit import run_ranges
+from cwtorch_kernels.jit import Kernel, run_ranges
 
 ROUNDING = 1e-12
 """A deficiency up to this is float64's rounding, and counts as none."""
+
+_PRIMAL_DUAL_NODES = 256  # with fewer, the simplex is as fast
+_PRIMAL_DUAL_PHASES = 24
 
 
 class Transport:
@@ -71,8 +78,7 @@ class Transport:
                 cost = (1 - 2 * end) * payoffs[item % len(payoffs), end % payoffs.shape[1]]
                 flows[item, end], potentials[item, end] = self._pot(self.carried[item], cost, max_iterations)
         else:
-            arguments = self.net, payoffs, feasible, self.flows, self.unit, max_iterations, flows, potentials
-            run_ranges(both_ends, 2 * count, 64 * flows.size, *arguments)
+            self._solve_natively(payoffs, feasible, max_iterations, flows, potentials)
         if not self.program.exact:
             (k0, k1), half = self.program.support.shape, self.shape[0]
             f, g = potentials[..., :half], potentials[..., half:]
@@ -80,8 +86,26 @@ class Transport:
         flows = np.ascontiguousarray(flows[..., :edges])
         return Solution(flows, potentials, np.empty((count, 2, 0)), feasible)
 
+    def _solve_natively(self, payoffs: Floats, feasible: Flags, pivots: int, flows: Floats, potentials: Floats) -> None:
+        """Fill `flows` and `potentials`. Each method leaves to the next the ends that it is not suited to."""
+        net, unsolved, starts = self.net, feasible.repeat(2).reshape(-1, 2), self.flows[:, None]
+        nodes = len(net.state)
+
+        def run(method: Kernel, starts: Ints, *rest: Any) -> None:
+            run_ranges(method, unsolved.size, 64 * flows.size, net, payoffs, unsolved, starts, *rest)
+
+        if nodes >= _PRIMAL_DUAL_NODES and net.has_short_paths:
+            run(primal_dual_ends, starts, self.unit, min(pivots, _PRIMAL_DUAL_PHASES), flows, potentials)
+        # A join may cost about as much as the interior-point steps, whose price grows with the square of the reach.
+        patience = (200 + net.reach**2 // 2) * nodes if net.is_narrow else 0
+        run(simplex_ends, starts, self.unit, pivots, patience, flows, potentials)
+        if patience and unsolved.any():
+            starts = starts.repeat(2, axis=1)
+            run(move_towards_optimum, starts)
+            run(simplex_ends, starts, self.unit, pivots, 0, flows, potentials)
+
     def _pot(self, masses: Floats, cost: Floats, max_iterations: int) -> tuple[Floats, Floats]:
-        import ot
+        import ot  # `Solver` has checked that it is installed
         from scipy.sparse import coo_matrix
 
         # POT prices its artificial arcs from the largest cost, so costs are moved into [1, 2].
@@ -93,5 +117,6 @@ class Transport:
         if log["warning"]:
             raise SolverError(f"POT failed: {log['warning']}")
         potentials = np.concatenate([(log["u"] - 1) * scale + offset, log["v"] * scale])
-        tighten(self.rows, self.cols + self.shape[0], cost, potentials, masses == 0)  # POT skips empty states
+        nodes = nodes_of((self.rows, self.cols), self.shape)
+        tighten(nodes, cost, potentials, masses == 0)  # POT skips empty states
         return np.asarray(plan.tocsr()[self.rows, self.cols]).ravel(), potentials

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -112,13 +112,31 @@ def test_split_cells_with_wide_offsets_are_refined_bit_for_bit(launched, kernel,
     torch.testing.assert_close(costs[0], expected[0])
     assert (costs[1] == reference.OUT_OF_RANGE).any(1).all()
     assert_ran(launched[0], kernel, wide=True)
-    assert_ran(launched[1], "finish")
+    assert launched[0].splits > 1
 
     tensors, constants = op.flattened(comparison)
     steps, table = (torch.rand(costs.shape) < 0.5).byte(), torch.full_like(costs, 7).mT.contiguous().mT
     steps[1], constants = 0, {**constants, "check_range": True, "probe_step": 4}
     (refined,) = Problem("", op.REFINE_COSTS, (*tensors, table, steps), constants, changes=(9,)).on("cuda", DEVICE)
     assert torch.equal(refined, torch.where(steps == 1, costs, 7))
+
+
+@every_kernel
+def test_split_cells_may_use_the_same_scratch_again(launched, kernel, monkeypatch):
+    """As they do in a CUDA graph, and whenever the allocator hands out the same memory."""
+    for module in (bands, windows, products, boxes):
+        monkeypatch.setattr(module, "SHARE", 16)
+    allocator = cuda.allocator
+    monkeypatch.setattr(
+        cuda, "allocator", lambda *given: (cache if given[2] == torch.int64 else partial)(allocator(*given))
+    )
+    comparison = comparison_of(KERNELS[kernel], rand, pairs=1)
+    tensors, constants = op.flattened(comparison)
+    tensors = [each if each is None else each.to(DEVICE) for each in tensors]
+    launch = op.ROLE_COSTS.prepare("cuda", *tensors, **constants, check_range=True)
+    for edited in (comparison.edited, 1 - comparison.edited):
+        expected = costs_of(comparison._replace(edited=edited), None)
+        torch.testing.assert_close(launch(edited.to(DEVICE), *tensors[1:]).cpu(), expected)
 
 
 @every_kernel
@@ -239,19 +257,3 @@ def test_the_batch_does_not_choose_the_order_of_sums(case):
         assert one.kernel is many.kernel
         assert all(one.arguments[name] == many.arguments[name] for name in one.arguments.keys() - dealing)
         assert many.arguments.get("num_warps", 4) in (1, 2, 4, 8)
-
-
-@pytest.mark.parametrize("side", [4, 8])
-@pytest.mark.parametrize(
-    ("atlas", "shape", "witnesses", "kernel"),
-    [
-        ("stored", (3, 256, 256), 1, "bands"),
-        ("stored", (3, 512, 512), 8, "bands"),
-        ("stored", (1, 28, 28), 5, "bands"),
-        ("warped", (3, 512, 512), 9, "bands"),
-        ("window", (3, 512, 512), 9, "windows"),
-    ],
-)
-def test_an_ordinary_grid_takes_one_launch(atlas, shape, witnesses, kernel, side):
-    plans = planned(case("grid", atlas, shape, grid=(side, side), witnesses=witnesses), 16)
-    assert [plan.kernel.__name__ for plan in plans] == [kernel]

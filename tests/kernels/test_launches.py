@@ -73,6 +73,18 @@ def test_launches_are_few(gpu, atlas, work, most):
     assert len(names) <= most, names
 
 
+@pytest.mark.parametrize(
+    ("atlas", "labelled", "kernel"),
+    [("stored", False, "bands"), ("shifts", False, "windows"), ("stored", True, "products")],
+)
+def test_cells_that_programs_share_take_no_further_launch(gpu, atlas, labelled, kernel):
+    edited = torch.zeros(1, 1, 512, 512)
+    source = edited[:, None].expand(1, 3, 1, 512, 512) if atlas == "stored" else edited
+    roles = cw.Roles.from_labels(torch.arange(512).expand(512, 512) // 256) if labelled else cw.grid(2)
+    auditor = cw.Auditor(getattr(cw.atlas, atlas)(), roles, threshold=0.1)
+    assert launches(gpu, lambda: auditor(source, edited)) == [kernel, "decide_pairs"]
+
+
 @pytest.mark.parametrize("atlas", ["stored", "rotations"])
 def test_a_pruned_audit_launches_at_most_12(gpu, atlas, monkeypatch):
     monkeypatch.setattr(pruned, "should_prune", lambda *_: True)

@@ -53,21 +53,13 @@ def _choose(job: Job, data: Data) -> Plan:
     return products.plan(job) if products.serves(job) else boxes.plan(job)
 
 
-def _table_writer(job: Job, data: Data) -> Launch:
+def _table_writer(job: Job, data: Data, plan: Plan) -> Launch:
     """A function of the data, the table and the row steps, which writes the cells that are asked for."""
-    plan = _choose(job, data)
     run = _launcher(plan)
     if plan.splits == 1:
-        return run
-    new_parts = allocator(data.support, (plan.splits * job.cells,))
-    finish = _launcher(table.plan_finish(job, plan.splits))
-
-    def in_two_launches(data: Data, costs: Tensor, row_steps: Tensor | None) -> None:
-        parts = new_parts()
-        run(data, parts, row_steps)
-        finish(data, costs, row_steps, parts)
-
-    return in_two_launches
+        return lambda data, costs, row_steps: run(data, costs, row_steps, None)
+    new_scratch = allocator(data.support, (table.scratch_words(job, plan),), torch.int64)
+    return lambda data, costs, row_steps: run(data, costs, row_steps, new_scratch())
 
 
 def _new_table(job: Job, data: Data, run: Launch, dtype: torch.dtype) -> Launch:
@@ -85,7 +77,7 @@ def _new_table(job: Job, data: Data, run: Launch, dtype: torch.dtype) -> Launch:
 def prepare_role_costs(*tensors: Any, **constants: Any) -> Launch:
     data = Data(*tensors)
     job = describe(data, **constants)
-    return _new_table(job, data, _table_writer(job, data), data.support.dtype)
+    return _new_table(job, data, _table_writer(job, data, _choose(job, data)), data.support.dtype)
 
 
 @_guarded(reference.refine_costs, (*SMALL_TENSORS, 10))
@@ -94,7 +86,7 @@ def prepare_refine_costs(*tensors: Any, probe_step: int, **constants: Any) -> La
     job = describe(data, **constants)
     if row_steps is None:
         job = job._replace(form=replace(job.form, probe_step=probe_step))
-    run = _table_writer(job, data)
+    run = _table_writer(job, data, _choose(job, data))
 
     def launch(*tensors: Any) -> None:
         run(Data(*tensors[:9]), *tensors[9:])
@@ -111,7 +103,7 @@ def prepare_refine_costs(*tensors: Any, probe_step: int, **constants: Any) -> La
 def prepare_worst_pixels(*tensors: Any, **constants: Any) -> Launch:
     data = Data(*tensors)
     job = describe(data, loss="max", check_range=False, **constants)
-    return _new_table(job, data, _launcher(boxes.plan(job, may_split=False)), torch.int64)
+    return _new_table(job, data, _table_writer(job, data, boxes.plan(job, may_split=False)), torch.int64)
 
 
 @_guarded(reference.cost_gradients, (*SMALL_TENSORS, 11))

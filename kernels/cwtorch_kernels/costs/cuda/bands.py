@@ -49,6 +49,7 @@ def bands(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
+    scratch: tl.tensor,
     count: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
@@ -116,7 +117,8 @@ def bands(
     if CELLS > 2 and not WHOLE_CELLS:
         sums = _dealt_out(sums)
     marked = table.anywhere(pixels.out_of_range(extremes, FORM))
-    table.write(data, out, sizes, FORM, (b, q, role), sums, marked, steps, split, SPLITS)
+    team = program // (spans * SPLITS) * spans + span
+    table.write(data, out, scratch, sizes, FORM, (b, q, role), sums, marked, steps, team, split, SPLITS)
 
 
 def serves(job: Job) -> bool:
@@ -176,4 +178,5 @@ def plan(job: Job) -> Plan:
         "WHOLE_CELLS": even and width // columns * cells == across,
     }
     programs = triton.cdiv(count, at_once) * len(spans) * splits
-    return Plan(bands, programs, splits, {**job.arguments, **shape, **tile, **fits, "num_warps": warps})
+    arguments = {**job.arguments, **shape, **tile, **fits, "num_warps": warps}
+    return Plan(bands, programs, splits, arguments, tile_cells=at_once * cells)

@@ -68,6 +68,7 @@ def boxes(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
+    scratch: tl.tensor,
     cells: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
@@ -93,7 +94,7 @@ def boxes(
         peak = tl.min(tl.min(tl.where(lanes == total, peak, NO_PIXEL), 2, keep_dims=True), 1, keep_dims=True)
         tl.store(out + at, tl.where((total > 0) & (total < float("inf")), peak, -1), step > 0)
     else:
-        table.write(data, out, sizes, FORM, place, total, marked, step, split, SPLITS)
+        table.write(data, out, scratch, sizes, FORM, place, total, marked, step, program // SPLITS, split, SPLITS)
 
 
 def typical_box(job: Job) -> tuple[float, float]:
@@ -112,4 +113,5 @@ def plan(job: Job, *, may_split: bool = True) -> Plan:
     splits = power(tall * wide / SHARE, 1, 64) if may_split else 1
     tile = {"SPLITS": splits, "CELLS": cells, "BH": down, "BW": across, "VECTOR": vector}
     options = {"cells": job.cells, "num_warps": cells * down * across // (32 * held)}
-    return Plan(boxes, triton.cdiv(job.cells, cells) * splits, splits, {**job.arguments, **tile, **options})
+    programs = triton.cdiv(job.cells, cells) * splits
+    return Plan(boxes, programs, splits, {**job.arguments, **tile, **options}, tile_cells=cells)

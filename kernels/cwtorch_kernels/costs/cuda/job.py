@@ -109,8 +109,10 @@ class Plan(NamedTuple):
     kernel: Any
     programs: int
     splits: int
-    """Programs that share a cell. If there are several, each writes a partial sum and `finish` joins them."""
+    """Programs that share a cell. If there are several, the last to finish joins their sums."""
     arguments: dict[str, Any]
+    tile_cells: int = 0
+    """The cells that a program holds sums for, those past the table's end included."""
 
 
 class Job(NamedTuple):

@@ -105,6 +105,7 @@ def products(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
+    scratch: tl.tensor,
     rows: tl.tensor,
     tiles: int,
     sizes: Sizes,
@@ -140,7 +141,8 @@ def products(
         sums, marks = _pool(data, sizes, FORM, CORES, share, FLAT, BP, VECTOR, True)
         sums = tl.where(marks < INFINITE / 2, sums, tl.where(marks < NOT_A_NUMBER / 2, float("inf"), float("nan")))
         marked = marks > 0
-    table.write(data, out, sizes, FORM, place, sums, marked, steps, split, SPLITS)
+    team = program // groups // SPLITS * groups + group
+    table.write(data, out, scratch, sizes, FORM, place, sums, marked, steps, team, split, SPLITS)
 
 
 def _has_pieces() -> bool:
@@ -173,4 +175,4 @@ def plan(job: Job) -> Plan:
     tile = {"SPLITS": splits, "BM": group, "BP": PIXELS, "BR": at_once, "VECTOR": vector}
     options = {"rows": rows, "tiles": tiles, "CORES": cores, "FLAT": bool(flat), "num_warps": warps}
     programs = job.pairs * count // rows * triton.cdiv(rows, at_once) * splits * triton.cdiv(roles, group)
-    return Plan(products, programs, splits, {**(flat or job).arguments, **tile, **options})
+    return Plan(products, programs, splits, {**(flat or job).arguments, **tile, **options}, tile_cells=group * at_once)

@@ -1,14 +1,16 @@
-"""From sums over pixels to the table of costs: the device functions that end every forward kernel, and `finish`."""
+"""From sums over pixels to the table of costs: the device functions that end every forward kernel."""
 
 import triton
 import triton.language as tl
 
 from cwtorch_kernels.costs import reference
 from cwtorch_kernels.costs.cuda.job import Data, Job, Plan, Sizes
-from cwtorch_kernels.costs.cuda.pixels import program_index
 
 OUT_OF_RANGE = tl.constexpr(reference.OUT_OF_RANGE)
 ROUNDING = tl.constexpr(reference.ROUNDING)
+COUNTING = tl.constexpr(0x7FF4_C3A9_7F91_5E00)
+"""A counter in use holds this and its count. As floats these bits are NaNs that no arithmetic makes, and random bytes
+match them once in 2⁵⁶."""
 
 
 @triton.jit
@@ -98,62 +100,58 @@ def write_costs(
 
 
 @triton.jit
+def _arrives_last(counter: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """Whether all SPLITS programs that share `counter` have now come here. The last one sees what the others stored.
+
+    Clearing counters beforehand would cost a launch. So one that does not hold COUNTING is taken for fresh memory and
+    set to that, and the last program wipes it, since the same memory may serve the next launch.
+    """
+    tl.debug_barrier()
+    held = tl.atomic_add(counter, 0, sem="relaxed")
+    tl.atomic_cas(counter, held, tl.where(held >> 8 == COUNTING >> 8, held, COUNTING), sem="relaxed")
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == COUNTING + SPLITS - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
+@triton.jit
 def write(
     data: Data,
-    out: tl.tensor,
+    table: tl.tensor,
+    scratch: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
     place: tl.tuple,
     total: tl.tensor,
     marked: tl.tensor,
     step: tl.tensor,
+    team: tl.tensor,
     split: tl.tensor,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Costs, or one split's part of the partial sums (B,SPLITS,Q,M), in which a sign bit marks a value out of range."""
+    """Write costs. Where a `team` of programs shares cells, the last to finish joins their sums, in a fixed order.
+
+    `scratch` holds each program's tile of sums, whose signs mark values out of range, and then a counter for each team.
+    """
     if SPLITS == 1:
-        write_costs(data, out, sizes, FORM, place, total, marked, step)
+        write_costs(data, table, sizes, FORM, place, total, marked, step)
     else:
-        b, q, role = place
-        part = tl.where(marked, total * -1.0, total)
-        tl.store(out + cell_index(sizes, b.to(tl.int64) * SPLITS + split, q, role), part, step > 0)
+        tl.static_assert(SPLITS < 256)
+        TILE: tl.constexpr = total.numel
+        parts = scratch.to(table.dtype) + team.to(tl.int64) * (SPLITS * TILE)
+        lanes = tl.arange(0, TILE)
+        tl.store(parts + split * TILE + lanes, tl.reshape(tl.where(marked, total * -1.0, total), TILE))
+        counters = (scratch.to(table.dtype) + tl.num_programs(0).to(tl.int64) * TILE).to(scratch.dtype)
+        if _arrives_last(counters + team, SPLITS):
+            word: tl.constexpr = tl.int64 if total.dtype == tl.float64 else tl.int32
+            joined, signs = tl.zeros((TILE,), total.dtype), tl.zeros((TILE,), word)
+            for each in tl.range(SPLITS, loop_unroll_factor=min(SPLITS, 4)):
+                part = tl.load(parts + each * TILE + lanes, cache_modifier=".cg")
+                joined, signs = join(joined, tl.abs(part), FORM), signs | part.to(word, bitcast=True)
+            joined, signs = tl.reshape(joined, total.shape), tl.reshape(signs, total.shape)
+            write_costs(data, table, sizes, FORM, place, joined, signs < 0, step)
 
 
-@triton.jit(do_not_specialize=["cells"])
-def finish(
-    data: Data,
-    table: tl.tensor,
-    row_steps: tl.tensor,
-    parts: tl.tensor,
-    cells: tl.tensor,
-    sizes: Sizes,
-    FORM: tl.constexpr,
-    SPLITS: tl.constexpr,
-    CELLS: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    """One program joins the partial sums of CELLS cells, PARTS of each at a time."""
-    real: tl.constexpr = table.dtype.element_ty
-    index = program_index(FORM) * CELLS + tl.arange(0, CELLS)[None, None, :]
-    cell = tl.minimum(index, cells - 1)
-    step = step_of(row_steps, cell, index < cells, FORM)
-    b, q, role = (
-        cell // sizes.table.roles // sizes.table.witnesses,
-        cell // sizes.table.roles % sizes.table.witnesses,
-        cell % sizes.table.roles,
-    )
-    total, signs = tl.zeros((1, PARTS, CELLS), real), tl.zeros((1, PARTS, CELLS), tl.int32)
-    for first in range(0, SPLITS, PARTS):
-        split = first + tl.arange(0, PARTS)[None, :, None]
-        at = cell_index(sizes, b.to(tl.int64) * SPLITS + split, q, role)
-        part = tl.load(parts + at, (step > 0) & (split < SPLITS), other=0)
-        total = join(total, tl.abs(part), FORM)
-        signs |= (part.to(tl.int64 if real == tl.float64 else tl.int32, bitcast=True) < 0).to(tl.int32)
-    marked = tl.max(signs, 1, keep_dims=True) > 0
-    write_costs(data, table, sizes, FORM, (b, q, role), fold(total, 1, FORM), marked, step)
-
-
-def plan_finish(job: Job, splits: int) -> Plan:
-    parts = 2 if splits <= 4 else 16
-    tile = {"SPLITS": splits, "CELLS": 512 // parts, "PARTS": parts}
-    return Plan(finish, triton.cdiv(job.cells, tile["CELLS"]), 1, {**job.arguments, "cells": job.cells, **tile})
+def scratch_words(job: Job, plan: Plan) -> int:
+    """The size of `write`'s scratch, in int64. Splits times tile cells is even, so the counters are aligned."""
+    return plan.programs * plan.tile_cells * job.sum_bytes // 8 + plan.programs // plan.splits

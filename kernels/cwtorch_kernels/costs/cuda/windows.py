@@ -142,6 +142,7 @@ def windows(
     data: Data,
     out: tl.tensor,
     row_steps: tl.tensor,
+    scratch: tl.tensor,
     count: tl.tensor,
     sizes: Sizes,
     FORM: tl.constexpr,
@@ -201,7 +202,8 @@ def windows(
             place = b, tl.zeros_like(role) + doubted, role
             _, _, outside = boxes.scan(data, sizes, FORM, place, every_row, split * 0, 1, PIECES, BW, 1)
             marked |= outside & (witness == doubted)
-    table.write(data, out, sizes, FORM, (b, q, role), table.fold(sums, 1, FORM), marked, steps, split, SPLITS)
+    total, team = table.fold(sums, 1, FORM), program // SPLITS
+    table.write(data, out, scratch, sizes, FORM, (b, q, role), total, marked, steps, team, split, SPLITS)
 
 
 def serves(job: Job) -> bool:
@@ -253,4 +255,7 @@ def plan(job: Job, data: Data) -> Plan:
     count = job.pairs * job.sizes.table.roles
     tile = {"SPLITS": splits, "ROLES": roles, "PIECES": pieces, "BQ": power(window.count), "BH": down, "BW": across}
     options = {"count": count, "WINDOW": window, "num_warps": roles * pieces * across // 32}
-    return Plan(windows, triton.cdiv(count, roles) * splits, splits, {**job.arguments, **tile, **options})
+    if window.ptx and window.count > 9 and not window.packed:  # with no limit, ptxas spills to fit more programs
+        options["maxnreg"] = 128 if window.count <= 25 and job.form.roles == "grid" else 255
+    programs = triton.cdiv(count, roles) * splits
+    return Plan(windows, programs, splits, {**job.arguments, **tile, **options}, tile_cells=roles * tile["BQ"])

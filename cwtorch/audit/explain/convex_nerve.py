@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from cwtorch.atlas.convex import Convex
 from cwtorch.atlas.domains import Array
 from cwtorch.audit.explain.explanation import Explanation, summary
-from cwtorch.audit.explain.nerve import Nerve
+from cwtorch.audit.explain.nerve import ConvexFamily, Nerve
 from cwtorch.audit.explain.text import described_witness
 from cwtorch.audit.explain.transversals import minimal_transversals
 from cwtorch.audit.programs import Programs
@@ -22,6 +24,7 @@ PATIENCE = 20_000
 """Sets that an enumeration may try in a row without finding one to yield."""
 FITS = 5
 """How many fits the picture may use to cover the roles."""
+_BATCH_BYTES = 1 << 25
 
 
 def _narrowed(programs: Programs, roles: Any) -> Programs:
@@ -38,6 +41,29 @@ class ConvexNerve(Nerve):
         problem = Problem(grams[:, witnesses], divisors, active, allowed[:, witnesses], action_scales[witnesses])
         strata = Strata(*(each[witnesses] for each in programs.strata))
         self._programs, self._real = programs._replace(strata=strata, problem=problem), real
+        self._witnesses = witnesses
+
+    def convex_family(self, witness: int) -> ConvexFamily | None:
+        if witness not in self._witnesses:
+            raise InputError(f"witness was {witness!r}. Pass one of the explanation's candidates, {self._witnesses}.")
+        place, programs = self._witnesses.index(witness), self._programs
+        roles = np.flatnonzero(programs.problem.active[0])
+        return ConvexFamily(int(programs.strata.sizes[place, 0]) - 1, roles, partial(self._explains, place))
+
+    def _explains(self, place: int, sets: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Each set of roles is solved as if it were one pair of a batch."""
+        whole, strata = self._programs.problem, Strata(*(each[[place]] for each in self._programs.strata))
+        grams, found = whole.grams[0, place], []
+        for part in np.array_split(sets, 1 + sets.size * grams[0].nbytes // _BATCH_BYTES):
+            problem = Problem(
+                grams=grams[part][:, None],
+                divisors=whole.divisors[0, part],
+                active=np.ones(part.shape, bool),
+                allowed=np.ones((len(part), 1), bool),
+                action_scales=whole.action_scales[[place]],
+            )
+            found.append(self._programs._replace(strata=strata, problem=problem, exceptions=0).fit().bounds[:, 0, 1])
+        return np.asarray(np.concatenate(found).astype(self._real) <= self.threshold)
 
     def _bounds(self, roles: list[int]) -> tuple[float, float]:
         if not roles:

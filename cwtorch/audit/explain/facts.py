@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwtorch.audit.explain.helly import HellyBound, of_nerve
 from cwtorch.audit.explain.nerve import Decision, Nerve, decision
 from cwtorch.audit.explain.scene import Margin, Scene
 from cwtorch.audit.reasons import Reason
@@ -99,6 +100,11 @@ class Facts:
             self.scene, self.costs, self.threshold, self.nerve.threshold, self.role_names, self.verdict, self.margin
         )
         return findings_of(case, self.pixels)
+
+    @cached_property
+    def helly(self) -> HellyBound | None:
+        """The fractional-Helly bound for `repair_witness`. None if the pair is invalid, or the atlas not convex."""
+        return of_nerve(self.nerve, self.repair_witness) if self.valid and self.grade < np.inf else None
 
     def decide(self, delta: float = 0) -> Decision:
         """The verdict if every cost may be wrong by up to `delta`, as in (14). An invalid pair is undecided."""

@@ -2,9 +2,9 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import combinations, islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,16 @@ Decision = Literal["accepted", "rejected", "undecided"]
 def decision(lower: float, upper: float, threshold: float) -> Decision:
     """The verdict on a grade that is only known to lie between two bounds."""
     return "accepted" if upper <= threshold else "rejected" if lower > threshold else "undecided"
+
+
+class ConvexFamily(NamedTuple):
+    """One witness with continuous parameters. Those that fit a role form a convex set."""
+
+    dimension: int
+    roles: NDArray[np.int64]
+    """The roles that are audited."""
+    explains: Callable[[NDArray[np.int64]], NDArray[np.bool_]]
+    """From sets of roles (S,k) to (S,) whether parameters were found that fit the whole set, with no exception."""
 
 
 class Nerve(ABC):
@@ -56,6 +66,10 @@ class Nerve(ABC):
         There can be exponentially many. `limit=None` yields them all.
         """
         return islice(self._minimal_explanations(), _checked_limit(limit))
+
+    def convex_family(self, witness: int) -> ConvexFamily | None:
+        """This witness as a convex family, or None if it is not one, as in a finite atlas."""
+        return None
 
     def _subset(self, roles: Any) -> list[int]:
         if roles is None:

@@ -13,6 +13,7 @@ from cwtorch.wording import first_few
 
 TOLD = 3
 """Findings that get a sentence each."""
+_HELLY_ROLES = 2000  # in all sets together
 _HUGGING = "The blocked roles hug the mask: if that is only blending, free_margin="
 _REMEDIES = {
     Reason.BEYOND_LIMITS: "If that is no fault, raise its max_drift or max_tone.",
@@ -80,6 +81,16 @@ def _repair(why: Facts) -> str:
     return f"Giving up {most} of {roles} roles ({_roles(why, why.repair)}) lets {kept} explain the rest{proved}."
 
 
+def _helly(why: Facts) -> list[str]:
+    """The bound is told if counting every set is quick, and it promises more than one such set."""
+    family = why.nerve.convex_family(why.repair_witness)
+    if family is None:
+        return []
+    size = family.dimension + 1
+    is_quick = math.comb(len(family.roles), size) * size <= _HELLY_ROLES
+    return [str(why.helly)] if is_quick and why.helly and why.helly.core > size else []
+
+
 def _findings(why: Facts) -> list[str]:
     sentences = [finding.text for finding in why.findings[:TOLD]]
     if sentences and why.scene is not None:
@@ -127,7 +138,7 @@ def _rejection(why: Facts) -> list[str]:
     is_told = why.findings and (len(why.candidates) == 1 or why.findings[0].kind == "everywhere")
     is_told = is_told and not (why.local <= why.nerve.threshold and len(why.witness_names) > 1)
     proof = [] if is_told else [*_conflict(why), _repair(why)]
-    return [f"Rejected: {_scores(why)}.", *_findings(why), *proof, *_margin(why)]
+    return [f"Rejected: {_scores(why)}.", *_findings(why), *proof, *_helly(why), *_margin(why)]
 
 
 def _untried(why: Facts) -> list[str]:

@@ -58,9 +58,9 @@ def plans(relation, rng):
 
 def grid(repetitions, rng):
     print(f"Mean width ÷ Clopper–Pearson's: median (greatest), {repetitions} samples of each setting.\n")
-    print(f"| query | {' | '.join(RELATIONS)} | least coverage |\n|---|{'---|' * (len(RELATIONS) + 1)}")
+    print(f"| query | {' | '.join(RELATIONS)} | coverage |\n|---|{'---|' * (len(RELATIONS) + 1)}")
     for name, ask in QUERIES.items():
-        cells, coverage = [], 1.0
+        cells, covered = [], []
         for restrict in RELATIONS.values():
             ratios = []
             for states, sizes in product(STATES, SIZES):
@@ -74,11 +74,32 @@ def grid(repetitions, rng):
                     for method in ("auto", "clopper-pearson")
                 )
                 covers = (auto.lower <= sharp.lower + 1e-9) & (auto.upper >= sharp.upper - 1e-9)
-                coverage = min(coverage, covers.double().mean(0)[sharp.feasible].min().item())
+                covered += covers[:, sharp.feasible].flatten().tolist()
                 width, reference = ((found.upper - found.lower).mean(0) + 1e-12 for found in (auto, bands))
                 ratios += (width / reference)[sharp.feasible].tolist()
             cells.append(f"{np.median(ratios):.2f} ({max(ratios):.3f})")
-        print(f"| {name} | {' | '.join(cells)} | {coverage:.3f} |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} | {np.mean(covered):.3f} |", flush=True)
+
+
+def enumerated(rng):
+    print("\nLeast coverage among 500 couplings, summed over every possible pair of samples.\n")
+    print(f"| states | units | {' | '.join(RELATIONS)} |\n|---|---|{'---|' * len(RELATIONS)}")
+    for states, sizes in (2, (10, 10)), (2, (60, 150)), (3, (6, 6)), (3, (12, 15)), (4, (6, 6)):
+        every = [np.array([c for c in np.ndindex((n + 1,) * states) if sum(c) == n]) for n in sizes]
+        cells = []
+        for restrict in RELATIONS.values():
+            (relation, budget), least = restrict(states), 1.0
+            truths = rng.gamma(rng.choice([0.2, 1, 5], (500, 1, 1)), size=(500, states, states)) * relation.mask.numpy()
+            laws = [truths.sum(axis) / truths.sum((1, 2))[:, None] for axis in (2, 1)]
+            chances = [stats.multinomial.pmf(every[k], sizes[k], laws[k][:, None].clip(max=1)) for k in (0, 1)]
+            for payoff, given in (ask(states) for ask in QUERIES.values()):
+                found = cw.confidence_bounds(every[0][:, None], every[1], payoff, relation, budget, given=given)
+                sharp = cw.sharp_bounds(*laws, payoff, relation, budget, given=given, on_infeasible="flag")
+                for k in np.flatnonzero(sharp.feasible):
+                    covers = (found.lower <= sharp.lower[k] + 1e-9) & (found.upper >= sharp.upper[k] - 1e-9)
+                    least = np.minimum(least, chances[0][k] @ covers.numpy() @ chances[1][k])
+            cells.append(f"{least:.4f}")
+        print(f"| {states} | {sizes[0]} and {sizes[1]} | {' | '.join(cells)} |", flush=True)
 
 
 def power(repetitions, rng):
@@ -111,11 +132,12 @@ def school(path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repetitions", type=int, default=100, help="for the grid; power takes 100 times as many")
+    parser.add_argument("--repetitions", type=int, default=40, help="for the grid; power takes 250 times as many")
     parser.add_argument("--star", help="the STAR table of R's AER package, as CSV")
     arguments = parser.parse_args()
-    power(100 * arguments.repetitions, np.random.default_rng(0))
+    power(250 * arguments.repetitions, np.random.default_rng(0))
     if arguments.star:
         school(arguments.star)
+    enumerated(np.random.default_rng(2))
     print()
     grid(arguments.repetitions, np.random.default_rng(1))

@@ -13,6 +13,7 @@ from cwtorch.bounds.errors import InfeasibleError, PrecisionError
 from cwtorch.bounds.hall import hall_deficiency
 from cwtorch.bounds.joint import JointBounds, joint_bounds
 from cwtorch.bounds.layer import CouplingLayer
+from cwtorch.bounds.missing import bounds_with_missing
 from cwtorch.bounds.query import Constraint
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import SharpBounds, sharp_bounds
@@ -32,6 +33,7 @@ __all__ = [
     "Relation",
     "SharpBounds",
     "SolverError",
+    "bounds_with_missing",
     "budget_curve",
     "calibrate_budget",
     "check_editor",

@@ -1,6 +1,5 @@
 """Intervals that cover the whole sharp interval when the marginals are estimated from counts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,23 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwtorch.bounds import inputs, payoffs
-from cwtorch.bounds.calibration import Budget
-from cwtorch.bounds.inputs import Flags, Floats
+from cwtorch.bounds import inputs
 from cwtorch.bounds.limits import cells
-from cwtorch.bounds.limits.automatic import automatic_ends
+from cwtorch.bounds.limits.automatic import automatic_ranges
 from cwtorch.bounds.limits.dual import dual_ends
+from cwtorch.bounds.limits.samples import Samples, samples_of, side_by_side
 from cwtorch.bounds.query import (
-    MAX_BATCH_CELLS,
     Assumptions,
     BoundsQuery,
     Constraint,
     budget_masses,
     by_label,
-    conditions,
 )
 from cwtorch.bounds.relation import Relation
-from cwtorch.bounds.sharp import LEAST_GIVEN
 from cwtorch.bounds.solvers.transport import ROUNDING
 from cwtorch.checks import choice, whole_number
 from cwtorch.devices import to_device
@@ -83,18 +78,21 @@ def confidence_bounds(
     *,
     given: Any = None,
     constraints: Sequence[Constraint] = (),
+    missing: Any = (0, 0),
     seed: int = 0,
     solver: str = "auto",
 ) -> ConfidenceBounds:
     """An interval that contains the whole sharp interval with probability at least 1 − α, at any sample size.
 
-    Units are drawn independently within each regime. Other arguments are those of `sharp_bounds`.
+    Units are independent draws. For "auto" and "dual" the two regimes' samples must also be independent of each other:
+    if both count the same units, pass method="clopper-pearson". Other arguments are those of `sharp_bounds`.
 
     Args:
         counts0, counts1: (K₀,) and (K₁,) units seen in each state, or batches of them.
         method: "auto" uses the limits that suit the payoff and the relation. "clopper-pearson", the paper's method,
             and "hoeffding" put a band around every state's share. "dual" bounds two means after a random split,
-            which suits large samples and many states; it takes no `given` or `constraints`.
+            which suits large samples and many states; it takes no `given`, `constraints` or `missing`.
+        missing: (2,) or (B,2) further units of each regime, whose state is unknown. Nothing is assumed about them.
         seed: of the split that "dual" makes, as "auto" does for a custom payoff of no special form on many states.
             Fix it before seeing any result.
 
@@ -104,29 +102,22 @@ def confidence_bounds(
     """
     choice("method", method, METHODS)
     alpha, seed = inputs.probability("alpha", alpha, closed=False), whole_number("seed", seed, least=0)
-    counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, payoff, relation, budget, given)
-    samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
-    regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
-    device = inputs.device_of(counts0, counts1, payoff)
-    query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
-    if method == "dual" and (query.counted is not None or constraints):
-        raise InputError("method is 'dual', which takes no given, conditional query or constraints. Use 'auto'.")
-    beta = (query.relation.beta or 0.0) + (budget.beta if isinstance(budget, Budget) else 0.0)
-    if alpha + beta >= 1:
-        raise InputError(f"alpha is {alpha} and beta {beta}, which leaves no confidence. Lower one.")
-
-    counts = query.side_by_side(*samples).numpy()
+    query, samples = counted_query(
+        counts0, counts1, payoff, relation, budget, given=given, constraints=constraints, missing=missing
+    )
+    level = query.level(alpha, budget)
     if method == "auto":
-        split_seed = None if isinstance(payoff, str) else seed
-        ends, compatible, informative, deficiency = automatic_ends(query, counts, alpha, split_seed, solver)
+        found = automatic_ranges(query, samples, alpha, None if isinstance(payoff, str) else seed, solver)
+    elif method == "dual":
+        found = _dual(query, samples, alpha, seed, solver)
     else:
-        ends, compatible, informative, deficiency = _named_method(query, counts, alpha, method, seed, solver)
-    if not informative.all():
-        ends = np.where(informative[:, None], ends, _payoff_range(query, payoff))
-    results = ends[:, 0], ends[:, 1], compatible, ~informative, deficiency
+        tail = cells.equal_tail(query, alpha)
+        found = cells.solved(cells.programs(query, samples, tail, hoeffding=method == "hoeffding", solver=solver))
+    ends = found.ends
+    if not found.informative.all():
+        ends = np.where(found.informative[:, None], ends, query.payoff_range(payoff))
+    results = ends[:, 0], ends[:, 1], found.compatible, ~found.informative, found.deficiency
     lower, upper, passed, vacuous, lacking = map(query.shaped, results)
-    unproved = query.relation.caveat and not isinstance(budget, Budget) and (query.budgets < 1).any()
-    level = math.nan if unproved else 1 - alpha - beta
     return ConfidenceBounds(*query.assumptions(), lower, upper, passed, vacuous, lacking, level, method)
 
 
@@ -141,41 +132,39 @@ def compatibility(
     """
     alpha = inputs.probability("alpha", alpha, closed=False)
     counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, "no-change", relation, budget)
-    samples = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
-    regimes = {"counts0": samples[0].shape, "counts1": samples[1].shape}
-    query = BoundsQuery(regimes, "no-change", relation, 0.0, inputs.device_of(counts0, counts1))
-    solve = cells.programs(query, query.side_by_side(*samples).numpy(), cells.equal_tail(query, alpha))
-    deficiency = query.shaped(solve.hall.deficiency)
+    query, samples = counted_query(counts0, counts1, "no-change", relation, 0.0)
+    deficiency = query.shaped(cells.programs(query, samples, cells.equal_tail(query, alpha)).hall.deficiency)
     budgets = to_device(torch.from_numpy(budget_masses(budget)), query.device)
     inputs.batch_shape(counts=query.batch, budget=budgets.shape)
     return Compatibility(deficiency <= budgets + ROUNDING, deficiency)
 
 
-def _named_method(
-    query: BoundsQuery, counts: Floats, alpha: float, method: str, seed: int, solver: str
-) -> tuple[Floats, Flags, Flags, Floats]:
-    """(B,2) the ends; where they are compatible, and informative; and the deficiency."""
-    solve = cells.programs(
-        query, counts, cells.equal_tail(query, alpha), hoeffding=method == "hoeffding", solver=solver
-    )
-    if query.counted is not None:
-        ends, shares, compatible = cells.ratios(solve, query.counted)
-        informative = compatible & (shares[:, 0] >= LEAST_GIVEN)
-    elif method == "dual":
-        ends, compatible = dual_ends(query, counts, solve.feasible, alpha, seed), solve.feasible
-        # Ends that cross prove that one of them is wrong, so nothing is lost by giving the payoff's range.
-        informative = compatible & (ends[:, 0] <= ends[:, 1])
-    else:
-        ends, compatible = cells.ends(solve)
-        informative = compatible
-    return ends, compatible, informative, solve.hall.deficiency
+def counted_query(
+    counts0: Any,
+    counts1: Any,
+    payoff: Any,
+    relation: Relation | None,
+    budget: Any,
+    *,
+    given: Any = None,
+    constraints: Sequence[Constraint] = (),
+    missing: Any = (0, 0),
+) -> tuple[BoundsQuery, Samples]:
+    """A query and its samples, checked, from a user's arguments."""
+    counts0, counts1 = by_label({"counts0": counts0, "counts1": counts1}, payoff, relation, budget, given)
+    first, second = inputs.counts("counts0", counts0), inputs.counts("counts1", counts1)
+    regimes, device = {"counts0": first.shape, "counts1": second.shape}, inputs.device_of(counts0, counts1, payoff)
+    query = BoundsQuery(regimes, payoff, relation, budget, device, given, constraints)
+    return query, samples_of(query, first, second, missing)
 
 
-def _payoff_range(query: BoundsQuery, payoff: Any) -> Floats:
-    """(B,2) the least and greatest finite payoff in the rows of `given`, whatever the relation."""
-    most = min(payoffs.SCANNED_CELLS, MAX_BATCH_CELLS // len(query.payoff))
-    payoff = conditions(payoff, None, query.shape)[0]
-    values, kept = payoffs.finite_values(payoff, query.support, query.given, query.device, most)
-    ends = np.stack([np.where(kept, values, math.inf).min(-1), np.where(kept, values, -math.inf).max(-1)], -1)
-    ends = np.where(kept.any(-1, keepdims=True), ends, [-math.inf, math.inf])
-    return np.broadcast_to(ends, (*query.batch, 2)).reshape(-1, 2)
+def _dual(query: BoundsQuery, samples: Samples, alpha: float, seed: int, solver: str) -> cells.Ranges:
+    counts, most, _ = side_by_side(samples)
+    if query.counted is not None or query.constrained or (most != counts).any():
+        raise InputError(
+            "method is 'dual', which takes no given, conditional query, constraints or missing units. Use 'auto'."
+        )
+    test = cells.programs(query, samples, cells.equal_tail(query, alpha), solver=solver)
+    ends = dual_ends(query, counts, test.feasible, alpha, seed)
+    # Ends that cross prove that one of them is wrong, so nothing is lost by giving the payoff's range.
+    return cells.Ranges(ends, test.feasible, test.feasible & (ends[:, 0] <= ends[:, 1]), test.hall.deficiency)

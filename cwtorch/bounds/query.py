@@ -186,6 +186,24 @@ class BoundsQuery:
         """(...,N) at each state, the sum of `values` (...,N) over its regime."""
         return np.repeat(np.add.reduceat(values, [0, self.shape[0]], axis=-1), self.shape, axis=-1)
 
+    def level(self, alpha: float, budget: Any) -> float:
+        """1 − α − β, with the β of an outer relation and of a calibrated `budget`; NaN if the relation's is unknown."""
+        calibrated = isinstance(budget, Budget)
+        beta = (self.relation.beta or 0.0) + (budget.beta if calibrated else 0.0)
+        if alpha + beta >= 1:
+            raise InputError(f"alpha is {alpha} and beta {beta}, which leaves no confidence. Lower one.")
+        unproved = self.relation.caveat and not calibrated and (self.budgets < 1).any()
+        return math.nan if unproved else 1 - alpha - beta
+
+    def payoff_range(self, payoff: Any) -> Floats:
+        """(B,2) the least and greatest finite value of the user's `payoff` in the rows of `given`, on any cell."""
+        most = min(payoffs.SCANNED_CELLS, MAX_BATCH_CELLS // len(self.payoff))
+        payoff = conditions(payoff, None, self.shape)[0]
+        values, kept = payoffs.finite_values(payoff, self.support, self.given, self.device, most)
+        ends = np.stack([np.where(kept, values, math.inf).min(-1), np.where(kept, values, -math.inf).max(-1)], -1)
+        ends = np.where(kept.any(-1, keepdims=True), ends, [-math.inf, math.inf])
+        return np.broadcast_to(ends, (*self.batch, 2)).reshape(-1, 2)
+
     def shaped(self, values: Any) -> Tensor:
         """(B,...) in the batch shape and on the device of the inputs."""
         return inputs.shaped(values, self.batch, self.device)

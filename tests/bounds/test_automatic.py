@@ -154,6 +154,13 @@ def test_a_result_depends_on_no_seed_batch_or_spelling():
     assert ends(harm) == pytest.approx(ends(batch)[0])
 
 
+def test_limits_that_contradict_the_bands_give_way_to_them():
+    """No unit can cross the empty middle, so the bands allow no change, yet the means differ by 3.6 standard errors."""
+    asked = [15_220, 0, 0, 0, 14_780], [14_780, 0, 0, 0, 15_220], "mean-change", Relation.band(5, 1)
+    found = cw.confidence_bounds(*asked)
+    assert found.compatible and not found.vacuous and -0.002 < found.lower < 0 < found.upper < 0.002
+
+
 def test_constraints_still_narrow():
     counts = [550, 350, 100], [200, 500, 300]
     held = cw.confidence_bounds(*counts, "improvement", constraints=[Constraint("mean-change", upper=0.5)])

@@ -21,6 +21,7 @@ CALLS = {
     "hall": lambda t: cw.hall_deficiency(t(MU0), t(MU1), cw.Relation.band(3, 0)).mass,
     "curve": lambda t: budget_curve(t(MU0), t(MU1), "improvement", cw.Relation.band(3, 0)).upper,
     "confidence": lambda t: cw.confidence_bounds(t([55, 35, 10]), t([20, 50, 30]), "improvement", STEP).lower,
+    "missing": lambda t: cw.bounds.bounds_with_missing(t([5, 3]), t([2, 6]), t([1, 2]), "necessity").lower,
     "compatibility": lambda t: compatibility(t([550, 350, 100]), t([200, 500, 300]), cw.Relation.band(3, 0)).deficiency,
     "layer": lambda t: cw.CouplingLayer(STEP)(t(MU0), t(MU1), torch.eye(3, dtype=torch.float64)),
 }

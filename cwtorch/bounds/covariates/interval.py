@@ -1,6 +1,5 @@
 """`covariate_bounds`: a confidence interval for the sharp bounds at each value of the covariates, averaged."""
 
-import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from cwtorch.bounds import inputs
-from cwtorch.bounds.calibration import Budget
-from cwtorch.bounds.confidence import _payoff_range
 from cwtorch.bounds.covariates.ends import end_limits, least_deficiency
 from cwtorch.bounds.covariates.models import Learner
 from cwtorch.bounds.covariates.overlap import Overlap, OverlapWarning
@@ -128,11 +125,7 @@ def covariate_bounds(
     device = inputs.device_of(treatment, outcome, covariates, payoff)
     query = BoundsQuery({"control": (k0,), "treated": (k1,)}, payoff, relation, budget, device, given)
     _refuse_unsupported(query, finite_sample)
-    beta = (query.relation.beta or 0.0) + (budget.beta if isinstance(budget, Budget) else 0.0)
-    if alpha + beta >= 1:
-        raise InputError(f"alpha is {alpha} and beta {beta}, which leaves no confidence. Lower one.")
-    unproved = query.relation.caveat and not isinstance(budget, Budget) and query.budgets[0] < 1
-    level = math.nan if unproved else 1 - alpha - beta
+    level = query.level(alpha, budget)
 
     rng, arm_learner = np.random.default_rng(seed), Learner("propensity_model", propensity_model, encode)
     study: Study
@@ -150,7 +143,7 @@ def covariate_bounds(
         estimate[:] = estimate.mean()
     compatible = deficiency <= query.budgets[0]
     if vacuous := not compatible or ends[0] > ends[1]:
-        ends = estimate = _payoff_range(query, payoff)[0]
+        ends = estimate = query.payoff_range(payoff)[0]
     overlap = Overlap.of(study.chances[:, 1], sample.weights)
     if overlap.caveat:
         warnings.warn(overlap.caveat, OverlapWarning, stacklevel=3)

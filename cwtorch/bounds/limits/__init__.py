@@ -1,1 +1,1 @@
-"""The methods of `confidence_bounds`. docs/intervals.md proves them."""
+"""The methods of `confidence_bounds`. docs/interval-proofs.md proves them."""

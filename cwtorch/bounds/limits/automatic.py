@@ -10,12 +10,13 @@ import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.limits import cells, dual
+from cwtorch.bounds.limits.cells import Ranges
 from cwtorch.bounds.limits.cuts import Cuts
 from cwtorch.bounds.limits.means import Means
 from cwtorch.bounds.limits.rectangles import Rectangles
+from cwtorch.bounds.limits.samples import Samples, side_by_side
 from cwtorch.bounds.query import BoundsQuery
 from cwtorch.bounds.relation import Relation
-from cwtorch.bounds.sharp import LEAST_GIVEN
 
 Limits = Cuts | Means | Rectangles
 
@@ -39,44 +40,54 @@ class Plan(NamedTuple):
     alone: bool  # whether `limits` get all of α, with no bands
 
 
-def automatic_ends(
-    query: BoundsQuery, counts: Floats, alpha: float, seed: int | None, solver: str
-) -> tuple[Floats, Flags, Flags, Floats]:
-    """(B,2) the ends for `counts` (B,N); where they are compatible, and informative; and the deficiency.
-
-    Without a `seed`, nothing is drawn at random.
-    """
-    direct = np.tile([-np.inf, np.inf], (len(counts), 1))
-    tails, needs_cells = np.full((len(counts), 1), cells.equal_tail(query, alpha)), np.ones(len(counts), bool)
+def automatic_ranges(query: BoundsQuery, samples: Samples, alpha: float, seed: int | None, solver: str) -> Ranges:
+    """Without a `seed`, nothing is drawn at random."""
+    units, count = np.hstack([sample.units for sample in samples]), len(query.budgets)
+    complete = (samples[0].missing + samples[1].missing)[:, 0] == 0
     shared_tail, left_over = _split(query, alpha)
-    units = query.regime_totals(counts)
-    by_split = (units.min(1) >= SPLIT_UNITS) & (units.max(1) <= dual.MAX_UNITS)
-    for plan in _plans(query, units.min(1)):
-        needs_cells[plan.items], by_split[plan.items] = not plan.alone, False
-        if not plan.alone:
-            tails[plan.items] = shared_tail
-        counts0, counts1 = np.split(counts[plan.items], [query.shape[0]], axis=1)
-        found = plan.limits.ends(counts0, counts1, plan.budgets, alpha if plan.alone else left_over)
+    direct, suited, alone = np.tile([-np.inf, np.inf], (count, 1)), np.zeros(count, bool), np.zeros(count, bool)
+    for plan in _plans(query, units.min(1) < FEW_UNITS, complete):
+        sample0, sample1 = (sample.pick(plan.items) for sample in samples)
+        found = plan.limits.ends(sample0, sample1, plan.budgets, alpha if plan.alone else left_over)
         direct[plan.items] = found.clip(plan.payoff.min(), plan.payoff.max())
-    if seed is not None and query.counted is None and not query.constrained and min(query.shape) >= SPLIT_STATES:
-        by_split &= len(query.support) > 0
-        direct[by_split] = dual.dual_ends(query, counts, by_split, left_over, seed)[by_split]
-        tails[by_split] = shared_tail
+        suited[plan.items], alone[plan.items] = True, plan.alone
+    if seed is not None and _is_plain(query) and min(query.shape) >= SPLIT_STATES and len(query.support):
+        split = ~suited & complete & (units.min(1) >= SPLIT_UNITS) & (units.max(1) <= dual.MAX_UNITS)
+        direct[split] = dual.dual_ends(query, side_by_side(samples)[0], split, left_over, seed)[split]
+        suited |= split
 
-    solve = cells.programs(query, counts, tails, solver=solver)
-    ends, compatible, informative = direct, solve.feasible, solve.feasible
-    if query.counted is not None:
-        ends, shares, compatible = cells.ratios(solve, query.counted)
-        informative = compatible & (shares[:, 0] >= LEAST_GIVEN)
-        direct = cells.quotients(direct, np.where(informative[:, None], shares, 1))
-    elif needs_cells.any():
-        solve.feasible = compatible & needs_cells
-        ends, solved = cells.ends(solve)
-        compatible = informative = np.where(needs_cells, solved, compatible)
-        ends[~needs_cells] = direct[~needs_cells]
-    ends = np.stack([np.maximum(ends[:, 0], direct[:, 0]), np.minimum(ends[:, 1], direct[:, 1])], 1)
+    tails = np.where(suited & ~alone, shared_tail, cells.equal_tail(query, alpha))
+    bands = _bands(query, samples, tails, alone, solver)
+    if bands.shares is not None:  # the limits are of the numerator
+        ratios = direct[:, :, None] / np.where(bands.informative[:, None], bands.shares, 1)[:, None]
+        direct = np.stack([ratios[:, 0].min(1), ratios[:, 1].max(1)], 1)
+    ends = np.stack([np.maximum(bands.ends[:, 0], direct[:, 0]), np.minimum(bands.ends[:, 1], direct[:, 1])], 1)
     crossed = ends[:, 0] - ends[:, 1] > 1e-9 * abs(ends).max(1)
-    return np.sort(ends), compatible, informative & ~crossed, solve.hall.deficiency
+    # Ends that cross prove that a limit is wrong, which α already allows for. Any answer then keeps the level.
+    ends = np.where(crossed[:, None], bands.ends, np.sort(ends))
+    return Ranges(ends, bands.compatible, bands.informative & ~(crossed & alone), bands.deficiency)
+
+
+def _bands(query: BoundsQuery, samples: Samples, tails: Floats, unused: Flags, solver: str) -> Ranges:
+    """Where the bands are `unused`, they only test the relation. A rejection widens the interval, and so costs no α."""
+    everything = np.tile([-np.inf, np.inf], (len(unused), 1))
+    if unused.all() and query.relation.is_full and solver == "auto":
+        return Ranges(everything, unused.copy(), unused.copy(), np.zeros(len(unused)))
+    solve = cells.programs(query, samples, tails[:, None], solver=solver)
+    passed = solve.feasible
+    if unused.all():
+        return Ranges(everything, passed, passed, solve.hall.deficiency)
+    solve.feasible = passed & ~unused
+    found = cells.solved(solve)
+    return found._replace(
+        ends=np.where(unused[:, None], everything, found.ends),
+        compatible=np.where(unused, passed, found.compatible),
+        informative=np.where(unused, passed, found.informative),
+    )
+
+
+def _is_plain(query: BoundsQuery) -> bool:
+    return query.counted is None and not query.constrained
 
 
 def _split(query: BoundsQuery, alpha: float) -> tuple[float, float]:
@@ -87,35 +98,37 @@ def _split(query: BoundsQuery, alpha: float) -> tuple[float, float]:
     return tail, alpha - distinct * tail
 
 
-def _plans(query: BoundsQuery, units: Floats) -> Iterator[Plan]:
-    """A plan for each kind of item that has suitable limits. `units` (B,) are those of the smaller regime."""
-    payoffs, plain = query.payoff.detach().numpy(), query.counted is None and not query.constrained
-    same_as = np.zeros(len(units), np.int64)
+def _plans(query: BoundsQuery, few: Flags, complete: Flags) -> Iterator[Plan]:
+    """A plan for each kind of item that has suitable limits. Items differ in having `few` units, and none missing."""
+    payoffs, same_as = query.payoff.detach().numpy(), np.zeros(len(few), np.int64)
     if len(payoffs) > 1:
         _, firsts, places = np.unique(payoffs, return_index=True, return_inverse=True, axis=0)
         same_as = firsts[places.ravel()]
-    kinds = 8 * same_as + 4 * (query.budgets > 0) + 2 * (query.budgets >= 1) + (units < FEW_UNITS)
+    kinds = 16 * same_as + 8 * (query.budgets > 0) + 4 * (query.budgets >= 1) + 2 * few + complete
     for kind, item in zip(*np.unique(kinds, return_index=True), strict=True):
         payoff, support, budget = payoffs[same_as[item]], query.support, query.budgets[item]
         relation = support if budget >= 1 else query.relation
         if budget == 0 and support is not relation:  # it is another item's budget that made every cell a variable
             payoff, support = payoff[relation.mask.numpy().ravel()], relation
-        limits, alone = _suited(payoff, support, relation, few=units[item] < FEW_UNITS)
+        limits, sharp = _suited(payoff, support, relation, few=few[item], complete=complete[item])
         if limits:
             items = kinds == kind
-            yield Plan(items, payoff, query.budgets[items] * (support is not relation), limits, alone and plain)
+            budgets = query.budgets[items] * (support is not relation)
+            yield Plan(items, payoff, budgets, limits, alone=sharp and _is_plain(query))
 
 
-def _suited(payoff: Floats, support: Relation, relation: Relation, few: bool) -> tuple[Limits | None, bool]:
+def _suited(
+    payoff: Floats, support: Relation, relation: Relation, *, few: bool, complete: bool
+) -> tuple[Limits | None, bool]:
     """The limits for `payoff` (E,) on `support`, and whether they tend to the sharp ends and need no bands."""
     if not len(payoff) or (least := payoff.min()) == (most := payoff.max()):
         return None, False
     event, rectangles = payoff == most, None
     if (event | (payoff == least)).all():
         if cuts := Cuts.of(event, support, relation, (least, most)):
-            return cuts, cuts.sharp
+            return cuts, cuts.sharp and (complete or relation.is_full)
         rectangles = Rectangles.of(event, support, (least, most))
-        if rectangles and rectangles.few and relation.is_full:
+        if rectangles and rectangles.few and relation.is_full and complete:
             return rectangles, True
     if means := Means.of(payoff, support):
         return means, relation.is_full and not few

@@ -23,7 +23,11 @@ _NEGLECTED = 1e-4  # of the tail, for each of the four far tails that are not su
 
 
 class Overlaps(NamedTuple):
-    """Counts of pairs of sets (A, B), as arrays that broadcast. A set that holds every state has the share 1."""
+    """Counts of pairs of sets (A, B), as arrays that broadcast.
+
+    A unit whose state is missing is a hit of no set, which can only lower a limit. A `whole` set holds every state,
+    and so has the share 1.
+    """
 
     hits0: Floats
     units0: Floats
@@ -40,7 +44,9 @@ class Overlaps(NamedTuple):
         z = abs(ndtri(tail))
         margin0 = _wilson_margin.py_func(self.hits0, self.units0, z) * ~self.whole0  # type: ignore[attr-defined]
         margin1 = _wilson_margin.py_func(self.hits1, self.units1, z) * ~self.whole1  # type: ignore[attr-defined]
-        found: Floats = self.hits0 / self.units0 + self.hits1 / self.units1 - 1 - np.hypot(margin0, margin1)
+        share0 = np.where(self.whole0, 1, self.hits0 / self.units0)
+        share1 = np.where(self.whole1, 1, self.hits1 / self.units1)
+        found: Floats = share0 + share1 - 1 - np.hypot(margin0, margin1)
         return found
 
     def exact(self, tail: float, chosen: Flags) -> Floats:

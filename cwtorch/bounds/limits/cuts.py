@@ -12,6 +12,7 @@ import numpy as np
 from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch.bounds.limits.binomials import Overlaps
 from cwtorch.bounds.limits.rectangles import MOST_SET_STATES, least_share, payoff_ends
+from cwtorch.bounds.limits.samples import Sample
 from cwtorch.bounds.relation import Relation
 from cwtorch_kernels.jit import kernel, run_ranges
 
@@ -57,14 +58,15 @@ class Cuts:
         reach_up, reach_down = _reach(before, after - 1, states)[:-1], _reach(after, before, states)
         return cls(falls, values, reach_up, reach_down, bool(monotone and states > 3), bool(monotone or one_step))
 
-    def ends(self, counts0: Floats, counts1: Floats, budgets: Floats, alpha: float) -> Floats:
+    def ends(self, sample0: Sample, sample1: Sample, budgets: Floats, alpha: float) -> Floats:
         """(B,2) limits that hold together with probability 1 − α."""
         states, tail = len(self.reach_down), alpha / 2
-        first, second = (counts1, counts0) if self.falls else (counts0, counts1)
-        (below0, units0), (below1, units1) = (_cumulative(counts, states) for counts in (first, second))
-        cut, last0, last1 = np.arange(states), first.shape[1] - 1, second.shape[1] - 1
-        rises = Overlaps(below0[:, 1:-1], units0, units1 - below1[:, 1:-1], units1, cut[:-1] >= last0, cut[:-1] < 0)
-        others = Overlaps(units0 - below0[:, :-1], units0, below1[:, 1:], units1, cut == 0, cut >= last1)
+        first, second = (sample1, sample0) if self.falls else (sample0, sample1)
+        below0, below1 = _below(first.counts, states), _below(second.counts, states)
+        from0, from1 = below0[:, -1:] - below0, below1[:, -1:] - below1
+        cut, last0, last1 = np.arange(states), first.counts.shape[1] - 1, second.counts.shape[1] - 1
+        rises = Overlaps(below0[:, 1:-1], first.units, from1[:, 1:-1], second.units, cut[:-1] >= last0, cut[:-1] < 0)
+        others = Overlaps(from0[:, :-1], first.units, below1[:, 1:], second.units, cut == 0, cut >= last1)
         lower = _best_sum(rises, self.reach_up, budgets, tail * _CUTS_SHARE if self.moved else tail)
         if self.moved:
             changed = ~np.eye(states, dtype=bool)
@@ -72,11 +74,11 @@ class Cuts:
         return payoff_ends(lower, 1 - _best_sum(others, self.reach_down, budgets, tail), self.values)
 
 
-def _cumulative(counts: Floats, states: int) -> tuple[Floats, Floats]:
-    """(B, states + 1) the units below each state and then all of them, and (B,1) their number."""
+def _below(counts: Floats, states: int) -> Floats:
+    """(B, states + 1) the units seen below each state, and then all of them."""
     below = np.zeros((len(counts), states + 1))
     below[:, 1 : counts.shape[1] + 1] = counts
-    return below.cumsum(1), counts.sum(1, keepdims=True)
+    return below.cumsum(1)
 
 
 def _reach(first: Ints, last: Ints, cuts: int) -> Ints:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch.bounds.limits.binomials import Overlaps
+from cwtorch.bounds.limits.samples import Sample
 from cwtorch.bounds.relation import Relation
 from cwtorch_kernels.jit import inlined, kernel, run_ranges
 
@@ -35,10 +36,10 @@ class Means:
         rounding = 1e-14 * abs(values).max()
         return cls(values[:k0], values[k0:], np.array([residuals.min() - rounding, residuals.max() + rounding]))
 
-    def ends(self, counts0: Floats, counts1: Floats, budgets: Floats, alpha: float) -> Floats:
+    def ends(self, sample0: Sample, sample1: Sample, budgets: Floats, alpha: float) -> Floats:
         """(B,2) limits that hold together with probability 1 − α."""
-        lower = _least_difference(self.before, counts0, self.after, counts1, alpha / 2)
-        upper = -_least_difference(self.after, counts1, self.before, counts0, alpha / 2)
+        lower = _least_difference(self.before, sample0, self.after, sample1, alpha / 2)
+        upper = -_least_difference(self.after, sample1, self.before, sample0, alpha / 2)
         found: Floats = np.stack([lower, upper], 1) + self.residuals
         return found
 
@@ -63,7 +64,7 @@ def _potentials(payoff: Floats, rows: Ints, cols: Ints, shape: tuple[int, int]) 
     return values
 
 
-def _least_difference(before: Floats, counts0: Floats, after: Floats, counts1: Floats, tail: float) -> Floats:
+def _least_difference(before: Floats, sample0: Sample, after: Floats, sample1: Sample, tail: float) -> Floats:
     """(B,) a lower limit. Exact limits at each step of the scale suit few steps, and a bet suits many."""
     scale = np.unique(np.concatenate([before, after]))
     heights = np.diff(scale)
@@ -74,14 +75,16 @@ def _least_difference(before: Floats, counts0: Floats, after: Floats, counts1: F
     steps = int(wanted.sum())
     share = 1.0 if steps <= _FEW_STEPS else _STEPS_SHARE if steps <= _MANY_STEPS else 0.0
 
+    (counts0, units0), (counts1, units1) = sample0, sample1
     limits = np.full(len(counts0), after.min() - before.max())
     if share < 1:
-        arguments = -before, counts0, after, counts1, tail * (1 - share), limits
+        worst0 = counts0 + sample0.missing * (np.arange(len(before)) == before.argmax())
+        worst1 = counts1 + sample1.missing * (np.arange(len(after)) == after.argmin())
+        arguments = -before, worst0, after, worst1, tail * (1 - share), limits
         run_ranges(_bet, len(limits), 2000 * (counts0.size + counts1.size), *arguments)
     if share and steps:
         cuts, tail = scale[:-1][wanted], tail * share / steps
         low, high = before[:, None] <= cuts, after[:, None] > cuts
-        units0, units1 = counts0.sum(1, keepdims=True), counts1.sum(1, keepdims=True)
         overlaps = Overlaps(counts0 @ low, units0, counts1 @ high, units1, low.all(0), high.all(0))
         certain = (scale[:-1] >= before.max()) * 1.0 + (scale[:-1] < after.min()) - 1
         rest, floor = heights[~wanted] @ certain[~wanted], certain[wanted]

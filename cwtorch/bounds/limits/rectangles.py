@@ -10,6 +10,7 @@ import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats
 from cwtorch.bounds.limits.binomials import Overlaps
+from cwtorch.bounds.limits.samples import Sample
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.solvers.transport import Transport
 
@@ -52,10 +53,10 @@ class Rectangles:
             return None
         return cls(values, inside, outside, listed, few)
 
-    def ends(self, counts0: Floats, counts1: Floats, budgets: Floats, alpha: float) -> Floats:
+    def ends(self, sample0: Sample, sample1: Sample, budgets: Floats, alpha: float) -> Floats:
         """(B,2) limits that hold together with probability 1 − α."""
-        lower = least_share(self.inside, self.listed[0], counts0, counts1, alpha / 2)
-        upper = 1 - least_share(self.outside, self.listed[1], counts0, counts1, alpha / 2)
+        lower = least_share(self.inside, self.listed[0], sample0, sample1, alpha / 2)
+        upper = 1 - least_share(self.outside, self.listed[1], sample0, sample1, alpha / 2)
         return payoff_ends(lower, upper, self.values)
 
 
@@ -90,13 +91,14 @@ def _whole(sets: Flags) -> Flags:
     return np.asarray(sets.all(1))
 
 
-def least_share(cells: Flags, listed: Flags | None, counts0: Floats, counts1: Floats, tail: float) -> Floats:
+def least_share(cells: Flags, listed: Flags | None, sample0: Sample, sample1: Sample, tail: float) -> Floats:
     """(B,) a lower limit for the share of units in `cells`, from the rectangles with the `listed` rows, or from all."""
-    units0, units1 = counts0.sum(1, keepdims=True), counts1.sum(1, keepdims=True)
+    (counts0, units0), (counts1, units1) = sample0, sample1
     if listed is None:  # take the sample's best rectangle, and pay for every one that it could have been
-        laws = np.hstack([counts0 / units0, counts1 / units1])
+        laws = np.hstack([counts / counts.sum(1, keepdims=True) for counts in (counts0, counts1)])
         rows = Transport(Relation.from_mask(~cells), laws, laws).blocked
         cols, tail = _columns(rows, cells), tail / 2.0 ** min(cells.shape)
+        rows = _columns(cols, cells.T)
         hits0, hits1 = (counts0 * rows).sum(1, keepdims=True), (counts1 * cols).sum(1, keepdims=True)
         overlaps = Overlaps(hits0, units0, hits1, units1, _whole(rows)[:, None], _whole(cols)[:, None])
     else:

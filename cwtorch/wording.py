@@ -21,3 +21,8 @@ def first_few(
     shown = ", ".join(text if len(text) <= _LONGEST else f"{text[:_LONGEST]}..." for text in texts)
     rest = (len(items) if total is None else total) - len(texts)
     return f"{shown} and {rest:,} more" if rest > 0 else shown
+
+
+def printable(text: str) -> str:
+    """A user's text, with no way to steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

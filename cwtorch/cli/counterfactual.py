@@ -31,9 +31,9 @@ def counterfactual(
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Estimate what each row would have been under an intervention, inside its sharp bounds."""
-    from cwtorch.bounds.report import parse_relation
     from cwtorch.checks import choice
     from cwtorch.cli import counterfactual_report as report
+    from cwtorch.cli.relations import parse_relation
     from cwtorch.io import tables
     from cwtorch.io.outputs import check_output, is_figure, save_figure, saved
     from cwtorch.scm import CausalModel, saving

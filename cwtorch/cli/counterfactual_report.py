@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from cwtorch.bounds.report import printable
 from cwtorch.io.export import spreadsheet_cell
 from cwtorch.io.outputs import replacing
 from cwtorch.scm.answers import CausalAnswer, DiscreteAnswer
-from cwtorch.wording import first_few
+from cwtorch.wording import first_few, printable
 
 _COLUMNS = {"row", "node", "level", "factual", "estimate", "error", "credible_low", "credible_high", "extrapolated"}
 _OPTIONAL_COLUMNS = {"bound_low", "bound_high", "std", "feasible", "deficiency", "violation"}

@@ -15,7 +15,7 @@ from cwtorch.scoring.intervals import Rate, percent, rate
 from cwtorch.scoring.plan import Run
 from cwtorch.scoring.results import NOTHING_TO_AUDIT, UNREADABLE, Folder, Row, deciding_grade
 from cwtorch.scoring.scales import countable
-from cwtorch.wording import first_few
+from cwtorch.wording import first_few, printable
 
 MOST_WORST, LISTED_ERRORS = 100, 10
 UNCHANGED = 1 / 255
@@ -261,10 +261,6 @@ def _counted(counts: Counter[str]) -> str:
 
 def skipped_note(files: Sequence[str]) -> str:
     return f"Skipped {len(files):,} {'file' if len(files) == 1 else 'files'}, not read as images: {first_few(files)}"
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def advice(reason: str) -> str:

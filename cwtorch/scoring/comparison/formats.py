@@ -17,7 +17,7 @@ from cwtorch.io import outputs
 from cwtorch.io.export import write_csv
 from cwtorch.scoring.comparison.findings import Cell, Findings, Sheet
 from cwtorch.scoring.comparison.frames import PAIRS_COLUMNS, TABLE_COLUMNS
-from cwtorch.scoring.summary import printable
+from cwtorch.wording import printable
 
 PRINTED_GROUPS = 12
 LATEX_MEANS, LATEX_DIFFERENCES = (20, 5), (15, 3)

@@ -37,7 +37,7 @@ class Jpegs(NamedTuple):
     shape: Shape
 
 
-class Batch(NamedTuple):
+class StackedPairs(NamedTuple):
     """Rows and their stacked tensors. Rows that already have an error come with none."""
 
     rows: list[Row]
@@ -56,12 +56,12 @@ class Batch(NamedTuple):
         options = {"action": tensors.get("action"), "free": tensors.get("free", self.free), "roles": roles}
         return tensors["witnesses" if "witnesses" in tensors else "source"], tensors["edited"], options
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> "StackedPairs":
         """Only a copy from pinned memory runs beside the GPU's other work."""
         pinned = {name: each.pin_memory() if device.type == "cuda" else each for name, each in self.tensors.items()}
         return self._replace(tensors={name: each.to(device, non_blocking=True) for name, each in pinned.items()})
 
-    def part(self, pairs: slice) -> "Batch":
+    def part(self, pairs: slice) -> "StackedPairs":
         tensors, jpegs = {name: tensor[pairs] for name, tensor in self.tensors.items()}, self.jpegs
         if jpegs is not None:
             start, stop, _ = pairs.indices(len(self.rows))
@@ -69,7 +69,7 @@ class Batch(NamedTuple):
             jpegs = Jpegs(jpegs.data.narrow(0, sum(jpegs.lengths[: 2 * start]), sum(lengths)), lengths, jpegs.shape)
         return self._replace(rows=self.rows[pairs], tensors=tensors, jpegs=jpegs)
 
-    def halves(self) -> list["Batch"]:
+    def halves(self) -> list["StackedPairs"]:
         middle = len(self.rows) // 2
         return [self.part(slice(middle)), self.part(slice(middle, None))]
 
@@ -108,7 +108,7 @@ class _Stack:
             return self.filled >= BATCH_BYTES
         return self.filled >= 2 * BATCH_BYTES or 2 * len(self.rows) * math.prod(self.jpegs[0].shape) >= DEVICE_BYTES
 
-    def empty(self) -> Iterator[Batch]:
+    def empty(self) -> Iterator[StackedPairs]:
         if not (rows := self.rows):
             return
         jpegs = None
@@ -118,7 +118,7 @@ class _Stack:
             self.held -= len(data)
         self.rows, self.jpegs, self.filled = [], [], 0
         tensors = {name: torch.from_numpy(stack[: len(rows)]) for name, stack in self.arrays.items()}
-        yield Batch(rows, tensors, self.roles, jpegs, self.free)
+        yield StackedPairs(rows, tensors, self.roles, jpegs, self.free)
 
 
 def _room_for(pair: Pair) -> int:
@@ -128,13 +128,13 @@ def _room_for(pair: Pair) -> int:
     return -(-BATCH_BYTES // max(sum(array.nbytes for array in pair.arrays.values()), 1))
 
 
-def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
+def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[StackedPairs]:
     """Batches that together hold all pairs; none spans two strips. Each is valid until the next is drawn."""
     stacks: dict[Hashable, _Stack] = {}
     for strip in strips:
         for pair in strip:
             if not pair.arrays and pair.jpegs is None:
-                yield Batch([pair.row], {})
+                yield StackedPairs([pair.row], {})
                 continue
             shapes = [(name, array.shape, array.dtype) for name, array in pair.arrays.items()]
             key = (id(pair.roles), pair.jpegs and pair.jpegs.shape, *shapes)
@@ -150,8 +150,8 @@ def stacked(strips: Iterable[Iterable[Pair]]) -> Iterator[Batch]:
 
 
 @torch.no_grad()
-def judge(
-    auditor: Auditor, batch: Batch, diagnostics: bool = True, sync: bool = True, metrics: Metrics | None = None
+def audit_rows(
+    auditor: Auditor, batch: StackedPairs, diagnostics: bool = True, sync: bool = True, metrics: Metrics | None = None
 ) -> list[Row]:
     """The finished rows. A pair that the auditor cannot take gets the cause, and leaves the others alone.
 
@@ -169,7 +169,7 @@ def judge(
             return [failed(batch.rows[0], error, _reason_for(error, auditor, batch))]
         columns = None  # the halves are tried once this traceback has let go of its memory
     if columns is None:
-        return [row for half in batch.halves() for row in judge(auditor, half, diagnostics, sync, metrics)]
+        return [row for half in batch.halves() for row in audit_rows(auditor, half, diagnostics, sync, metrics)]
     rows = []
     for index, (start, values) in enumerate(zip(batch.rows, zip(*columns.values(), strict=True), strict=True)):
         row = start.copy()
@@ -177,7 +177,7 @@ def judge(
         row["audited"] *= row.pop("kept", 1)
         if not row["valid"]:
             if not sync and row["reason"] != Reason.NOTHING_TO_AUDIT.text:  # only `sync` gives a range's error
-                [row] = judge(auditor, batch.part(slice(index, index + 1)), diagnostics, metrics=metrics)
+                [row] = audit_rows(auditor, batch.part(slice(index, index + 1)), diagnostics, metrics=metrics)
             else:  # these would depend on the other pairs of the batch, or mean nothing
                 row.update(dict.fromkeys(("witness", "witness_name", "requested_witness", "repair", *_CONVEX)))
                 row.update(certificate=[], blocked=[])
@@ -185,7 +185,7 @@ def judge(
     return rows
 
 
-def _reason_for(error: Exception, auditor: Auditor, pair: Batch) -> str:
+def _reason_for(error: Exception, auditor: Auditor, pair: StackedPairs) -> str:
     """The auditor raises for a pair that does not suit its range. Without `sync`, it gives that as the reason."""
     if isinstance(error, InputError):
         with suppress(InputError):
@@ -197,7 +197,7 @@ def _reason_for(error: Exception, auditor: Auditor, pair: Batch) -> str:
 
 
 def _columns(
-    auditor: Auditor, batch: Batch, diagnostics: bool, sync: bool, metrics: Metrics | None
+    auditor: Auditor, batch: StackedPairs, diagnostics: bool, sync: bool, metrics: Metrics | None
 ) -> dict[str, list[Any]]:
     source, edited, options = batch.call(auditor)
     sampling = not diagnostics and scales.are_fitted(auditor.loss)  # only a calibration does without diagnostics

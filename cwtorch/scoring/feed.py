@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset
 from cwtorch.atlas.base import Range
 from cwtorch.audit import Auditor, Reason, Roles
 from cwtorch.audit.actions import action_indices
+from cwtorch.audit.evaluate import check_can_find
 from cwtorch.audit.evaluate.batch import should_find
 from cwtorch.checks import described
 from cwtorch.errors import InputError
@@ -76,8 +77,8 @@ class Feed:
             raise InputError(f"auditor was {described(auditor)}. Pass a cw.Auditor; Auditor.load reads a saved one.")
         if free is not None and not should_find(free):
             raise InputError(f"free was {described(free)}. Pass 'find', or give each pair its own mask.")
-        if free and auditor.atlas.convex:
-            raise InputError(f'the atlas {auditor.atlas.kind} cannot use free="find". Give each pair a mask.')
+        if free:
+            check_can_find(auditor.atlas)
         pairs = Pairs(pairs) if isinstance(pairs, str) or hasattr(pairs, "__fspath__") else pairs
         if isinstance(pairs, IterableDataset) or (isinstance(pairs, Iterable) and not hasattr(pairs, "__getitem__")):
             pairs = _InOrder(pairs)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from cwtorch.io.jpeg import Decoder
-from cwtorch.scoring.batches import Batch, judge, stacked
+from cwtorch.scoring.batches import StackedPairs, audit_rows, stacked
 from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.results import Row
@@ -44,11 +44,11 @@ class Pipeline:
         self._metrics = metrics
         self._own = threading.local()
 
-    def audit_now(self, batch: Batch) -> list[Row]:
+    def audit_now(self, batch: StackedPairs) -> list[Row]:
         """The rows of one batch, from the calling thread."""
         return self._finished(self._audit(batch))
 
-    def audit_all(self, batches: Iterable[Batch]) -> Iterator[list[Row]]:
+    def audit_all(self, batches: Iterable[StackedPairs]) -> Iterator[list[Row]]:
         """The rows of each batch, in order. Threads start at the first batch, after a DataLoader has forked."""
         # Neither the user's functions nor other back ends need be safe to call from several threads.
         if self._feed.auditor.runs_user_code or self._device.type not in ("cuda", "cpu"):
@@ -71,18 +71,18 @@ class Pipeline:
         again = stacked([map(self._feed.read, outcome.refused)])
         return outcome.rows + [row for batch in again for row in self._audit(batch).rows]
 
-    def _audit(self, batch: Batch) -> _Outcome:
+    def _audit(self, batch: StackedPairs) -> _Outcome:
         if (ready := self._on_device(batch)) is not None:
-            # `judge` waits for its results, so `ready` outlives every kernel that reads it.
+            # `audit_rows` waits for its results, so `ready` outlives every kernel that reads it.
             with _on(self._audit_stream):
-                rows = judge(self._feed.auditor, ready, self._diagnostics, sync=False, metrics=self._metrics)
+                rows = audit_rows(self._feed.auditor, ready, self._diagnostics, sync=False, metrics=self._metrics)
             return _Outcome(rows, [])
         if len(batch.rows) == 1:
             return _Outcome([], [batch.rows[0]["position"]])
         first, second = map(self._audit, batch.halves())
         return _Outcome(first.rows + second.rows, first.refused + second.refused)
 
-    def _on_device(self, batch: Batch) -> Batch | None:
+    def _on_device(self, batch: StackedPairs) -> StackedPairs | None:
         """The batch with all its tensors in place. None if the decoder refuses one of its files."""
         with self._loading():
             images = {}

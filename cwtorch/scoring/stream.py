@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from cwtorch.checks import whole_number
-from cwtorch.errors import InputError
+from cwtorch.devices import usable_device
 from cwtorch.io import jpeg
 from cwtorch.scoring import pipeline
-from cwtorch.scoring.batches import Batch, judge, stacked
+from cwtorch.scoring.batches import StackedPairs, audit_rows, stacked
 from cwtorch.scoring.feed import Feed, Pair
 from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.results import Row
@@ -37,16 +37,10 @@ WORKER_BYTES, PAIR_BYTES = 32 << 20, 64 << 10
 
 def chosen_device(device: str | torch.device | None) -> torch.device:
     """By default, and for plain "cuda", the GPU that a launcher gave this process."""
-    try:
-        found = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if found.type == "cuda" and found.index is None:  # other threads do not share this one's current device
-            rank = local_rank()
-            index = torch.cuda.current_device() if rank is None else rank % max(torch.cuda.device_count(), 1)
-            found = torch.device("cuda", index)
-        torch.empty(0, device=found)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device {device!r} cannot be used ({str(error)[:200]}). Pass 'cpu' or 'cuda'.") from error
-    return found
+    device, rank = device or ("cuda" if torch.cuda.is_available() else "cpu"), local_rank()
+    if str(device) == "cuda" and rank is not None:
+        device = f"cuda:{rank % max(torch.cuda.device_count(), 1)}"
+    return usable_device(device)  # with its index, since other threads do not share this one's current device
 
 
 def _default_workers(feed: Feed, positions: NDArray[np.int64], first: Pair) -> int:
@@ -66,15 +60,15 @@ def _default_workers(feed: Feed, positions: NDArray[np.int64], first: Pair) -> i
     return workers if workers > 1 else 0
 
 
-class _Work(IterableDataset[Batch]):
+class _Work(IterableDataset[StackedPairs]):
     """A worker that can `audit` does so with what it decoded, and no image leaves it. Others send their batches on."""
 
     def __init__(
-        self, feed: Feed, positions: NDArray[np.int64], audit: Callable[[Batch], list[Row]] | None, encoded: bool
+        self, feed: Feed, positions: NDArray[np.int64], audit: Callable[[StackedPairs], list[Row]] | None, encoded: bool
     ) -> None:
         self.feed, self.positions, self.audit, self.encoded = feed, positions, audit, encoded
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[StackedPairs]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         turns = max(-(-len(self.positions) // (STRIP * workers)), 1 if info is None or self.audit is None else 2)
@@ -84,7 +78,7 @@ class _Work(IterableDataset[Batch]):
         copied = Tensor.clone if info is None else Tensor.share_memory_
         for batch in stacked(map(read, strip.tolist()) for strip in strips):
             if self.audit is not None:
-                yield Batch(self.audit(batch), {})
+                yield StackedPairs(self.audit(batch), {})
             else:
                 yield batch._replace(tensors={name: copied(tensor) for name, tensor in batch.tensors.items()})
 
@@ -109,7 +103,7 @@ def rows(
     pipelined = is_pipelined(device)
     decoder = jpeg.decoder_for(device) if pipelined and feed.files is not None else None
     stages = pipeline.Pipeline(feed, device, decoder, diagnostics, metrics)
-    audit = None if pipelined else partial(judge, feed.auditor, diagnostics=diagnostics, metrics=metrics)
+    audit = None if pipelined else partial(audit_rows, feed.auditor, diagnostics=diagnostics, metrics=metrics)
     # The first pair loads the kernels, which forked workers then inherit.
     first = feed.read(int(positions[0]), encoded=decoder is not None)
     batch = next(stacked([[first]]))

@@ -124,8 +124,8 @@ def test_many_batches_with_masks_and_actions(both, save, tmp_path, monkeypatch, 
         save(f"e{index}.jpg", np.roll(source, index % 3, 1))
         lines.append(f"{index},s{index}.jpg,e{index}.jpg,m{index}.png,{index % len(atlas.actions)}")
     (tmp_path / "m.csv").write_text("\n".join(lines))
-    threads, judge = [], pipeline.judge
-    monkeypatch.setattr(pipeline, "judge", lambda *a, **k: threads.append(threading.get_ident()) or judge(*a, **k))
+    threads, audit = [], pipeline.audit_rows
+    monkeypatch.setattr(pipeline, "audit_rows", lambda *a, **k: threads.append(threading.get_ident()) or audit(*a, **k))
     auditor = cw.Auditor(atlas, cw.grid(2, 2), threshold=0.05)
     host, ours = both(cw.scoring.Pairs(tmp_path / "m.csv", mask_marks="white"), auditor, workers=0)
     numbers = ["grade", "local", "audited", "changed", "changed_outside"]

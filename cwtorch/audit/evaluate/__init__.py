@@ -3,6 +3,7 @@
 from typing import Any
 
 from cwtorch.atlas.alignment import Aligned
+from cwtorch.atlas.base import Atlas
 from cwtorch.audit.evaluate import pruned
 from cwtorch.audit.evaluate.base import Evaluator
 from cwtorch.audit.evaluate.batch import Free, PairBatch, Request, as_plane, check_arguments
@@ -17,7 +18,7 @@ from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import checked_exceptions
 from cwtorch.errors import InputError
 
-__all__ = ["Evaluator", "Free", "PairBatch", "Request", "check_settings", "evaluator_for"]
+__all__ = ["Evaluator", "Free", "PairBatch", "Request", "check_can_find", "check_settings", "evaluator_for"]
 
 
 def check_settings(settings: Settings, roles: Roles) -> None:
@@ -31,6 +32,15 @@ def check_settings(settings: Settings, roles: Roles) -> None:
         )
 
 
+def check_can_find(atlas: Atlas) -> None:
+    """Raise if no evaluator serves `free="find"` under this atlas."""
+    if atlas.convex:
+        raise InputError(
+            "free was 'find', which a convex atlas cannot do. Pass a mask, or use cw.atlas.aligned(), which also fits "
+            "the tone."
+        )
+
+
 def evaluator_for(
     settings: Settings, source: Any, edited: Any, *, free: Any, roles: Any, find: bool = False
 ) -> Evaluator:
@@ -41,11 +51,8 @@ def evaluator_for(
         settings._replace(atlas=settings.atlas.suited_to(source)),
         PairBatch(source, edited, roles, as_plane(free)),
     )
-    if settings.atlas.convex and find:
-        raise InputError(
-            "free was 'find', which a convex atlas cannot do. Pass a mask, or use cw.atlas.aligned(), which also fits "
-            "the tone."
-        )
+    if find:
+        check_can_find(settings.atlas)
     if settings.atlas.convex:
         return ConvexEvaluator(settings, batch)
     if find:

@@ -27,7 +27,7 @@ MODULES = {
     for path in (ROOT / folder).rglob("*.py")
 }
 SHIPPED = [name for name in MODULES if name.startswith("cwtorch")]
-PENDING = {"cwtorch.scm.plot"}  # still to be moved
+PENDING = set()
 
 
 @cache

@@ -22,6 +22,9 @@ def counterfactual(
     relation: Annotated[
         list[str] | None, Option(help="NAME=monotone, NAME=decreasing or NAME=band:W, for that node's bounds.")
     ] = None,
+    upstream: Annotated[
+        str, Option(help="free: the ranges vary the couplings of mediators too. declared: they keep those.")
+    ] = "free",
     drop_missing: Annotated[bool, Option("--drop-missing", help="Leave out incomplete rows.")] = False,
     out: Annotated[Path | None, Option(help="Write every row's answer into this CSV or Parquet file.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the answer into this PNG, SVG or PDF file.")] = None,
@@ -30,7 +33,7 @@ def counterfactual(
     seed: int = 0,
     device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
-    """Estimate what each row would have been under an intervention, inside its sharp bounds."""
+    """Estimate what each row would have been under an intervention, and how far that can be trusted."""
     from cwtorch.checks import choice
     from cwtorch.cli import counterfactual_report as report
     from cwtorch.cli.relations import parse_relation
@@ -42,6 +45,7 @@ def counterfactual(
     for path, suffixes in (out, (".csv", ".parquet")), (plot, (".png", ".svg", ".pdf")):
         if path:
             choice(f"the suffix of {path}", path.suffix.lower(), suffixes)
+    choice("--upstream", upstream, ("free", "declared"))
     taken = [table, model]
     for path, is_ours in (out, report.is_answer_table), (plot, is_figure), (save, saved(saving.FORMAT.kind)):
         if path:
@@ -63,12 +67,14 @@ def counterfactual(
         name: parse_relation(text, len(getattr(causal.fitted.columns[name], "labels", "?")))[0]
         for name, (_, text) in restrictions.items()
     }
-    answer = causal.counterfactual(rows, values, relations=relations, seed=seed, draws=draws, missing=missing)
+    answer = causal.counterfactual(
+        rows, values, relations=relations, upstream=upstream, seed=seed, draws=draws, missing=missing
+    )
     if out:
         report.write_table(answer, out)
     if plot:
         save_figure(answer.plot(), plot, dpi=150)
-    typer.echo(report.as_text(answer))
+    typer.echo(report.as_text(answer, causal, upstream))
     if dropped := len(rows) - len(answer.index):
         typer.echo(f"Incomplete rows left out: {dropped:,}.")
 

@@ -1,7 +1,7 @@
 """What a query returns: tensors for each node, and the same as a table or a picture."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,60 +10,11 @@ import torch
 from torch import Tensor
 
 from cwtorch.errors import InputError
-from cwtorch.scm.columns import Column, Levels
+from cwtorch.scm.node_answers import DiscreteAnswer, NodeAnswer
 from cwtorch.wording import first_few
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True, eq=False)
-class DiscreteAnswer:
-    """A discrete node's law in each of N rows, as float64 tensors on the model's device.
-
-    Attributes:
-        levels: the labels of the C columns.
-        probs: (N,C) under the declared coupling.
-        error: (N,C) the Monte Carlo standard error of `probs`.
-        credible: (N,C,2) posterior uncertainty under the declared coupling.
-        extrapolated: (N,) whether the answer rests on values far outside the training data.
-        bounds: (N,C,2) for a counterfactual, the sharp range over every coupling; NaN unless `feasible`.
-        feasible: (N,) under a relation, whether any coupling of the fitted laws obeys it.
-        deficiency: (N,) under a relation, the least probability that any coupling puts outside it.
-        violation: (N,) under a relation, the probability that the declared coupling puts outside it.
-    """
-
-    levels: list[Hashable]
-    probs: Tensor
-    error: Tensor
-    credible: Tensor
-    extrapolated: Tensor
-    bounds: Tensor | None = None
-    feasible: Tensor | None = None
-    deficiency: Tensor | None = None
-    violation: Tensor | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class ContinuousAnswer:
-    """A continuous node's value in each of N rows, in the column's units.
-
-    Attributes:
-        mean: (N,).
-        std: (N,) of the value itself, with any noise that was drawn afresh.
-        error: (N,) the Monte Carlo standard error of `mean`.
-        credible: (N,2) posterior uncertainty about `mean`.
-        extrapolated: (N,) whether the answer rests on values far outside the training data.
-    """
-
-    mean: Tensor
-    std: Tensor
-    error: Tensor
-    credible: Tensor
-    extrapolated: Tensor
-
-
-NodeAnswer = DiscreteAnswer | ContinuousAnswer
 
 
 class UnknownNodeError(InputError, KeyError):
@@ -80,7 +31,7 @@ class CausalAnswer(Mapping[str, Any]):
         kind: "counterfactual", "interventional" or "observational".
         index: the labels of the rows answered.
         affected: the nodes that were computed. The others are as they were given or set.
-        level: the probability of the credible intervals.
+        level: the probability of the credible and outer intervals.
         caveats: why bounds under a relation may be too narrow.
     """
 
@@ -108,6 +59,11 @@ class CausalAnswer(Mapping[str, Any]):
         """(N,) whether any node's answer rests on values far outside the training data."""
         return torch.stack([node.extrapolated for node in self._nodes.values()]).any(0)
 
+    @property
+    def no_overlap(self) -> Tensor:
+        """(N,) whether, at any node, training rows like this one all but never have the value that was set."""
+        return torch.stack([node.no_overlap for node in self._nodes.values()]).any(0)
+
     def to_frame(self, *names: str) -> pd.DataFrame:
         """One line for each row, node and level; by default for the affected nodes.
 
@@ -116,10 +72,17 @@ class CausalAnswer(Mapping[str, Any]):
         return pd.concat([self._frame(name) for name in names or self.affected or self], ignore_index=True)
 
     def plot(self, *names: str, row: Hashable | None = None) -> "Figure":
-        """A panel for each node, by default the affected ones: for one row, by its label, or the mean of all."""
+        """A panel for each node, by default the affected ones: for one row, by its label, or for their average."""
         from cwtorch.scm.plot import draw
 
-        return draw(self, list(names or self.affected or self), row)
+        place, title = None, f"{len(self.index):,} rows"
+        if row is not None or len(self.index) == 1:
+            places = [0] if row is None else np.flatnonzero(self.index.isin([row]))
+            if len(places) != 1:
+                raise InputError(f"row is {row!r}. Pass a label that one row has, such as {self.index[0]!r}.")
+            place, title = int(places[0]), f"row {self.index[places[0]]}"
+        nodes = {name: self[name] for name in names or self.affected or self}
+        return draw(nodes, place, title=f"{self.kind.capitalize()}: {title}", level=self.level)
 
     def _frame(self, name: str) -> pd.DataFrame:
         node = self[name]
@@ -135,29 +98,11 @@ class CausalAnswer(Mapping[str, Any]):
             table["factual"] = pd.Series((labels[facts] if discrete else facts).repeat(len(labels)), dtype=object)
         numbers = {"estimate": node.probs if discrete else node.mean, "error": node.error}
         numbers["credible_low"], numbers["credible_high"] = node.credible.unbind(-1)
-        if (bounds := getattr(node, "bounds", None)) is not None:
-            numbers["bound_low"], numbers["bound_high"] = bounds.unbind(-1)
+        if discrete and node.bounds is not None:
+            numbers["bound_low"], numbers["bound_high"] = node.bounds.unbind(-1)
+            numbers["outer_low"], numbers["outer_high"] = node.outer.unbind(-1)
         table |= {key: value.numpy(force=True).ravel() for key, value in numbers.items()}
-        for key in ("std", "extrapolated", "feasible", "deficiency", "violation"):
+        for key in ("sharp", "std", "extrapolated", "no_overlap", "feasible", "deficiency", "violation"):
             if (value := getattr(node, key, None)) is not None:
                 table[key] = value.numpy(force=True).repeat(len(labels))
         return pd.DataFrame(table)
-
-
-def certain(column: Column, values: Tensor, bounded: bool) -> NodeAnswer:
-    """The answer for a node that is known to have these (N,) values."""
-    outside = column.outside(values)
-    if not isinstance(column, Levels):
-        std, error = values.new_zeros(2, len(values))
-        return ContinuousAnswer(values, std, error, torch.stack([values, values], -1), outside)
-    probs = torch.nn.functional.one_hot(values, len(column.labels)).double()
-    credible = torch.stack([probs, probs], -1)
-    bounds = credible.clone() if bounded else None
-    return DiscreteAnswer(list(column.labels), probs, torch.zeros_like(probs), credible, outside, bounds)
-
-
-def join(parts: list[NodeAnswer]) -> NodeAnswer:
-    """One answer from those for consecutive blocks of rows."""
-    names = [each.name for each in fields(parts[0]) if isinstance(getattr(parts[0], each.name), Tensor)]
-    joined: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-    return replace(parts[0], **joined)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from unicodedata import normalize
 
 import numpy as np
@@ -31,6 +31,7 @@ class Numbers:
     low: float
     high: float
     rows: int
+    width: ClassVar[int] = 1
 
     @classmethod
     def of(cls, values: NDArray[np.float64]) -> "Numbers":
@@ -82,10 +83,15 @@ class Levels:
             )
         return numbers
 
+    @property
+    def width(self) -> int:
+        """How many columns `features` gives."""
+        return 1 if self.ordered or len(self.labels) <= 2 else len(self.labels)
+
     def features(self, values: Tensor) -> Tensor:
         """An ordered or two-level column is its rank, on [−1, 1]. Any other has a column for each level."""
         count = len(self.labels)
-        if self.ordered or count <= 2:
+        if self.width == 1:
             return (2 * values.double() / max(1, count - 1) - 1)[..., None]
         return math.sqrt(2) * (values[..., None] == torch.arange(count, device=values.device)).double()
 

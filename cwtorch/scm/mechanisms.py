@@ -35,7 +35,7 @@ class Mechanism:
         f = x.new_empty(sum(sizes), x.shape[2], len(x), normals.shape[1])
         shares = normals.split(self.normals(x.shape[2]))
         for process, own, out in zip(self.posteriors, shares, f.split(sizes), strict=True):
-            _draw(process.belief(x.flatten(0, 1)), own, out)
+            process.draw(x, own, out)
         return f
 
 
@@ -64,7 +64,7 @@ class Additive(Mechanism):
         misfit = self.column.features(observed).repeat_interleave(x.shape[1], 0)[..., None] - mean[:, :1]
         mean = mean + first * first[:, :1] * misfit / total
         first *= (noise / total).sqrt()
-        f = _draw(Belief(mean, loadings), normals, x.new_empty(1, x.shape[2], len(x), normals.shape[1]))[0]
+        f = Belief(mean, loadings).draw(normals, x.new_empty(1, x.shape[2], len(x), normals.shape[1]))[0]
         return observed[:, None] + self.column.scale * (f[1:] - f[:1])
 
 
@@ -91,14 +91,14 @@ class Threshold(Discrete):
 
     @property
     def cutpoints(self) -> Tensor:
-        """(C−1,) as given, or at their posterior mode."""
+        """(C−1,) as given, or at their posterior mode where every encoded parent is 0."""
         return self.likelihood.cutpoints(self.posteriors[0].parameters)
 
     def scores(self, x: Tensor, normals: Tensor) -> Tensor:
         (process,) = self.posteriors
         loadings = process.parameter_loadings
         parameters = process.parameters[:, None] + loadings @ normals[len(normals) - loadings.shape[1] :]
-        return self.likelihood.cutpoints(parameters)[:, None, None] - self.latents(x, normals)
+        return self.likelihood.cutpoints_at(parameters, x) - self.latents(x, normals)
 
     def law(self, scores: Tensor) -> Tensor:
         # Past the median, the CDF is held as 1 less its tail, and the two parts are differenced apart.
@@ -128,10 +128,15 @@ class Threshold(Discrete):
 
 @dataclass(frozen=True)
 class GumbelMax(Discrete):
-    """The class is argmax log p(x) + Gumbel noise. Scores are p, from a softmax or from a process per class."""
+    """The class is argmax log p(x) + Gumbel noise. Scores are p, from a softmax or from a process per class.
+
+    `widening` multiplies the posterior deviations of the processes.
+    """
+
+    widening: float
 
     def scores(self, x: Tensor, normals: Tensor) -> Tensor:
-        f = self.latents(x, normals)
+        f = self.latents(x, normals * self.widening)
         p = f.sigmoid_() if len(self.posteriors) > 1 else torch.tensordot(contrasts(f), f, 1).softmax(0)
         return p.clamp_min_(1e-280).div_(p.sum(0))
 
@@ -145,16 +150,6 @@ class GumbelMax(Discrete):
         law = reach.sub_(reach[at].transpose(0, 1)).clamp_min_(0).mul_(q)
         law[at] = stay[at]
         return p[at][:, 0].log(), law
-
-
-def _draw(belief: Belief, normals: Tensor, out: Tensor) -> Tensor:
-    """Fill (L,J,N,S) from a belief about N rows, or about each draw of each row."""
-    terms = torch.cat([belief.mean[..., None], belief.loadings], -1).transpose(0, 2)
-    terms = terms.unflatten(2, (out.shape[2], -1))
-    factors = torch.cat([torch.ones_like(normals[:1]), normals])
-    if terms.shape[3] == 1:
-        return torch.mm(terms.reshape(-1, len(factors)), factors, out=out.flatten(0, 2)).view_as(out)
-    return torch.sum(terms * factors.T, -1, out=out)
 
 
 def _steps(cdf: Tensor, last: float) -> Tensor:

@@ -1,7 +1,6 @@
 """A causal model on a DAG: fitted from a table, and asked what is, what would be, and what would have been."""
 
 import graphlib
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -18,12 +17,16 @@ from cwtorch.devices import float64_device, usable_device
 from cwtorch.errors import InputError
 from cwtorch.io import tables
 from cwtorch.io.outputs import PathLike
-from cwtorch.scm import saving
-from cwtorch.scm.answers import CausalAnswer, certain
-from cwtorch.scm.columns import Levels, Numbers, absent
-from cwtorch.scm.mechanisms import Mechanism
+from cwtorch.scm import saving, summaries
+from cwtorch.scm.answers import CausalAnswer
+from cwtorch.scm.columns import Levels, absent
+from cwtorch.scm.diagnostics import Overlap, Shares, fitted_laws
+from cwtorch.scm.graph import FittedGraph, Question
+from cwtorch.scm.mechanisms import Discrete, Mechanism
+from cwtorch.scm.node_answers import NodeAnswer, certain, join, summarise
 from cwtorch.scm.nodes import KINDS, Node, Root
-from cwtorch.scm.propagation import FittedGraph, Propagation
+from cwtorch.scm.propagation import Propagation
+from cwtorch.scm.totals import Totals
 from cwtorch.wording import first_few
 
 DRAWS = 64
@@ -77,17 +80,25 @@ class CausalModel:
         """
         table = table[_complete(table, {name: node.levels for name, node in self.nodes.items()}, missing)]
         columns = {name: node.column(table, name) for name, node in self.nodes.items()}
-        mechanisms = {}
+        mechanisms, overlap, shares = {}, {}, {}
         with torch.inference_mode(False), torch.enable_grad():
             values = {name: self._tensor(column.read(table, name)) for name, column in columns.items()}
             for name, node in self.nodes.items():
-                if not isinstance(node, Root):
-                    parents = [columns[parent].features(values[parent]) for parent in node.parents]
-                    try:
-                        mechanisms[name] = node.fit(parents, columns[name], values[name])
-                    except InputError as error:
-                        raise InputError(f"node {name!r}: {error}") from error
-        self._fitted = FittedGraph(self.nodes, columns, mechanisms)
+                if isinstance(node, Root):
+                    continue
+                x = torch.cat([columns[parent].features(values[parent]) for parent in node.parents], -1)
+                groups = torch.repeat_interleave(self._tensor([columns[parent].width for parent in node.parents]))
+                try:
+                    mechanisms[name] = mechanism = node.fit(x, groups, columns[name], values[name])
+                except InputError as error:
+                    raise InputError(f"node {name!r}: {error}") from error
+                laws = fitted_laws(mechanism, x, columns[name]) if isinstance(mechanism, Discrete) else None
+                for place, parent in enumerate(node.parents):
+                    if laws is not None:
+                        shares[name, parent] = Shares.of(columns[parent], values[parent], values[name], laws)
+                    if len(node.parents) > 1:
+                        overlap[name, parent] = Overlap.of(x, groups, place, columns[parent], values[parent])
+        self._fitted = FittedGraph(self.nodes, columns, mechanisms, overlap, shares)
         return self
 
     def counterfactual(
@@ -96,6 +107,7 @@ class CausalModel:
         do: Mapping[str, Any],
         *,
         relations: Mapping[str, Relation] | None = None,
+        upstream: str = "free",
         seed: int = 0,
         draws: int = DRAWS,
         level: float = 0.95,
@@ -107,14 +119,16 @@ class CausalModel:
             rows: a value of every node.
             do: maps nodes to a value, or to one for each row.
             relations: for discrete nodes, the changes of level that their bounds admit.
+            upstream: "free" lets a node's bounds vary the couplings of its mediators too. "declared" keeps those.
             draws: of the latent functions. The noise is integrated out exactly.
-            level: the probability of the credible intervals.
+            level: the probability of the credible and outer intervals.
             missing: "error", or "drop" to answer only for complete rows.
         """
         relations = self._relations({} if relations is None else relations, self._names(do))
         targets = self.fitted.descendants(set(do)) | set(relations)
-        query = Propagation(self.fitted, "counterfactual", targets, relations, *_sampling(draws, seed, level))
-        return self._answer(query, rows, self.nodes, do, missing)
+        free = choice("upstream", upstream, ("free", "declared")) == "free"
+        question = Question("counterfactual", targets, *_sampling(draws, seed, level), relations, free)
+        return self._answer(question, rows, self.nodes, do, missing)
 
     def interventional(
         self,
@@ -131,36 +145,33 @@ class CausalModel:
         Only those columns are read. Arguments are as for `counterfactual`.
         """
         targets = self.fitted.descendants(self._names(do))
-        query = Propagation(self.fitted, "interventional", targets, {}, *_sampling(draws, seed, level))
-        return self._answer(query, rows, [n for n in self.nodes if n not in {*do, *targets}], do, missing)
+        question = Question("interventional", targets, *_sampling(draws, seed, level))
+        return self._answer(question, rows, [n for n in self.nodes if n not in {*do, *targets}], do, missing)
 
     def observational(
         self, rows: pd.DataFrame, *, seed: int = 0, draws: int = DRAWS, level: float = 0.95, missing: str = "error"
     ) -> CausalAnswer:
         """Each node's law given its observed parents. Only parents' columns are read."""
-        query = Propagation(self.fitted, "observational", set(self.mechanisms), {}, *_sampling(draws, seed, level))
+        question = Question("observational", set(self.mechanisms), *_sampling(draws, seed, level))
         parents = {parent for node in self.nodes.values() for parent in node.parents}
-        return self._answer(query, rows, [n for n in self.nodes if n in parents] or self.nodes, {}, missing)
+        return self._answer(question, rows, [n for n in self.nodes if n in parents] or self.nodes, {}, missing)
 
     def summary(self) -> pd.DataFrame:
         """One line for each fitted process: its evidence, how well its factor does, and its kernel.
 
         `left_out` is the most prior variance, over the noise's, that the factor of that `rank` misses at a
-        training row. For a named kernel, `length PARENT` is in a continuous parent's own units.
+        training row. `worst_share` names the line of `shares` that fits least well, beside its `observed_share` and
+        `fitted_share`. For a named kernel, `length PARENT` is in a continuous parent's own units.
         """
-        lines = []
-        for name, mechanism in self.mechanisms.items():
-            node, column = self.nodes[name], self.fitted.columns[name]
-            assert not isinstance(node, Root)
-            for label, process in zip(node.fits(column), mechanism.posteriors, strict=True):
-                evidence, left_out = float(process.evidence), float(process.left_out)
-                if isinstance(column, Numbers):
-                    evidence -= column.rows * math.log(column.scale)
-                line = {"node": name, "level": label, "evidence": evidence, "rank": len(process.pivots)}
-                line |= {"left_out": left_out, "within_tolerance": left_out <= node.tolerance}
-                line["posterior"] = "variational" if process.refined else "Laplace"
-                lines.append(line | node.hyperparameters(process.kernel, self.fitted.columns))
-        return pd.DataFrame(lines)
+        return summaries.processes(self.fitted)
+
+    def shares(self) -> pd.DataFrame:
+        """The `observed` and `fitted` share of each discrete node's levels, in groups of the training rows.
+
+        The groups are each parent's levels, or the quarters of its values. `deviations` is the gap between the two
+        shares in binomial standard deviations. A model from a file of format 1 has no lines.
+        """
+        return summaries.shares(self.fitted)
 
     @property
     def fitted(self) -> FittedGraph:
@@ -194,19 +205,22 @@ class CausalModel:
         return model
 
     def _answer(
-        self, query: Propagation, rows: Any, names: Iterable[str], do: Mapping[str, Any], missing: str
+        self, question: Question, rows: Any, names: Iterable[str], do: Mapping[str, Any], missing: str
     ) -> CausalAnswer:
         columns = self.fitted.columns
         kept = _complete(rows, {name: getattr(columns[name], "labels", None) for name in names}, missing)
         settings = {name: self._setting(name, value, rows.index, kept) for name, value in do.items()}
         rows = rows if kept.all() else rows[kept]
         facts = {name: self._tensor(columns[name].read(rows, name)) for name in names}
-        known = facts | settings
-        nodes = {name: certain(columns[name], known[name], query.abduct) for name in known}
-        nodes |= query.run(facts, settings)
+        totals, run = Totals(self.fitted, question, facts, settings), Propagation(self.fitted, question)
+        parts: dict[str, list[NodeAnswer]] = {name: [] for name in run.targets}
+        for block, name, draws in run.run(facts, settings):
+            parts[name].append(summarise(totals, name, block, draws))
+        nodes = {name: certain(totals, name, values) for name, values in (facts | settings).items()}
+        nodes |= {name: join(found) for name, found in parts.items()}
         nodes = {name: nodes[name] for name in self.nodes if name in nodes}
-        caveats = [f"{name}: {each.caveat}" for name, each in query.relations.items() if each.caveat]
-        return CausalAnswer(query.kind, rows.index, query.targets, query.level, caveats, nodes, facts)
+        caveats = [f"{name}: {each.caveat}" for name, each in question.relations.items() if each.caveat]
+        return CausalAnswer(question.kind, rows.index, run.targets, question.level, caveats, nodes, facts)
 
     def _setting(self, name: str, value: Any, index: "pd.Index[Any]", kept: Any) -> Tensor:
         """(N,) the values that `do` gives a node in the rows that are kept."""

@@ -3,13 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from cwtorch import checks
@@ -20,7 +19,8 @@ from cwtorch.io import tables
 from cwtorch.io.labels import key, number
 from cwtorch.scm import arguments, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
-from cwtorch.scm.gp import kernels, likelihoods
+from cwtorch.scm.gp import gaps, kernels, likelihoods
+from cwtorch.scm.gp.laplace import Laplace
 from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.gp.search import Search
 from cwtorch.wording import first_few
@@ -71,7 +71,7 @@ class Process(ABC):
     Args:
         parents: names of other nodes.
         kernel: "rbf", "matern52", "matern32" or "matern12", each with a variance and a length scale per
-            parent; or a GPyTorch kernel on the encoded parents, of which a copy is fitted.
+            parent, and beside a linear trend; or a GPyTorch kernel on the encoded parents, of which a copy is fitted.
         tolerance: the most prior variance, relative to the noise's, that the low-rank factor may leave out
             at any training row.
         max_rank: the factor stops growing here, even short of `tolerance`.
@@ -113,18 +113,21 @@ class Process(ABC):
         found, lengths, at = {"variance": kernel.outputscale.item()}, kernel.base_kernel.lengthscale[0].tolist(), 0
         for parent in self.parents:
             found[f"length {parent}"] = lengths[at] * getattr(encodings[parent], "scale", 1.0)
-            at += len(encodings[parent].features(torch.tensor(0)))
+            at += encodings[parent].width
         return found
 
-    def fit(self, parents: list[Tensor], column: Column, y: Tensor) -> mechanisms.Mechanism:
-        x, posteriors = torch.cat(parents, -1), []
-        groups = torch.cat([torch.full(part.shape[1:], k) for k, part in enumerate(parents)]).to(x.device)
+    def fit(self, x: Tensor, groups: Tensor, column: Column, y: Tensor) -> mechanisms.Mechanism:
+        """For encoded rows `x` (n,D), whose columns belong to the parents `groups` (D,)."""
+        posteriors = []
         for likelihood, outcomes in self.tasks(column, y):
             named = isinstance(self.kernel, str)
             kernel = kernels.named(self.kernel, x.shape[1], len(x)) if named else self._own_kernel(x)
             search = Search(kernel.to(x.device), likelihood, self.tolerance, self.max_rank, groups if named else None)
-            posteriors.append(Posterior.of(search.run(x, outcomes), kernel, x))
+            posteriors.append(self._posterior(search.run(x, outcomes), search, x, groups))
         return self.mechanism(column, posteriors)
+
+    def _posterior(self, fit: Laplace, search: Search, x: Tensor, groups: Tensor) -> Posterior:
+        return Posterior.of(fit, search.kernel, x)
 
     def _own_kernel(self, x: Tensor) -> kernels.Kernel:
         kernel: kernels.Kernel = copy.deepcopy(self.kernel).to(x).train()
@@ -225,7 +228,14 @@ class Nominal(_Discrete):
         return [(likelihoods.Softmax(count), y)]
 
     def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.GumbelMax:
-        return mechanisms.GumbelMax(posteriors)
+        if self.method == "softmax":
+            return mechanisms.GumbelMax(posteriors, widening=1.0)
+        # The classes' separate fits ignore that one's gain is another's loss, so renormalising them averages some
+        # doubt away. This is the part of a multinomial's variance that is left.
+        shares = np.add(column.counts, 0.5) / np.sum(np.add(column.counts, 0.5))
+        variances = shares * (1 - shares)
+        left = (variances @ (1 - 2 * shares)) / variances.sum() + shares @ shares
+        return mechanisms.GumbelMax(posteriors, widening=float(left**-0.5))
 
     def fits(self, column: Any) -> list[Hashable]:
         return list(column.labels) if self.method == "one-vs-rest" else [None]
@@ -238,12 +248,17 @@ class Ordinal(_Discrete):
     Args:
         levels: its labels from lowest to highest. Only numbers and ordered categoricals may leave them out.
         cutpoints: one fewer than the levels, increasing. By default they are learned, and averaged over.
+        shared_cutpoints: whether learned cutpoints are the same for every row, so that a parent can only shift the
+            outcome. By default their gaps depend on the parents, as far as the evidence asks.
     """
 
     cutpoints: Sequence[float] | None = None
+    shared_cutpoints: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.shared_cutpoints, bool):
+            raise InputError(f"shared_cutpoints is {self.shared_cutpoints!r}. Pass True or False.")
         if self.cutpoints is not None:
             given = self.cutpoints.tolist() if isinstance(self.cutpoints, Tensor) else self.cutpoints
             cuts = arguments.tensor("cutpoints", given)
@@ -255,7 +270,17 @@ class Ordinal(_Discrete):
         return [(self._likelihood(column), y)]
 
     def mechanism(self, column: Levels, posteriors: list[Posterior]) -> mechanisms.Threshold:
-        return mechanisms.Threshold(posteriors, self._likelihood(column), logistic=False)
+        likelihood, terms = self._likelihood(column), posteriors[0].gap_terms
+        if isinstance(likelihood, likelihoods.LearnedProbit) and len(terms):
+            likelihood = gaps.VaryingProbit(likelihood.classes, likelihood.anchor, terms)
+        return mechanisms.Threshold(posteriors, likelihood, logistic=False)
+
+    def _posterior(self, fit: Laplace, search: Search, x: Tensor, groups: Tensor) -> Posterior:
+        has_gaps = len(fit.parameters) > 1
+        if self.shared_cutpoints or not has_gaps:
+            return Posterior.of(fit, search.kernel, x)
+        fit, terms = gaps.with_varying_gaps(fit, search, x, groups)
+        return Posterior.of(fit, search.kernel, x, terms)
 
     def _likelihood(self, column: Levels) -> likelihoods.Probit:
         count = len(column.labels)

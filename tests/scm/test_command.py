@@ -35,7 +35,7 @@ def test_the_command_gives_the_librarys_answer(run, clinic):
     found, wanted = pd.read_csv("out.csv", keep_default_na=False, na_values=""), wanted.to_frame()
     pd.testing.assert_frame_equal(found.iloc[:, 1:], wanted.iloc[:, 1:], atol=1e-3, check_dtype=False)
     assert code == 0 and Path("out.svg").read_text().startswith("<?xml")
-    assert f"level: {1 - found.query('level == factual').estimate.mean():.3f}" in text
+    assert f"estimate {1 - found.query('level == factual').estimate.mean():.3f}" in text
     assert run(*options, model="fitted")[1] == text
 
 
@@ -43,6 +43,27 @@ def test_one_row_shows_credible_intervals_and_extrapolation(run):
     code, text, _ = run("--do", "dose=30", "--row", 3, "--out", "out.parquet")
     assert code == 0 and "95% credible" in text and "Rows: 1, of which 1 lie far outside" in text
     assert pd.read_parquet("out.parquet")["row"].tolist() == [3, 3, 3]
+
+
+def test_the_outer_interval_comes_first_and_only_a_sharp_range_is_called_so(run):
+    header = run("--do", "dose+=1", "--row", 3)[1].splitlines()[0]
+    assert " ".join(header.split()) == "grade as observed 95% outer estimate 95% credible sharp range"
+    assert "shares are identified" in run("--do", "dose+=1")[1]
+    mediator = '[blood]\ntype = "continuous"\nparents = ["dose"]\n'
+    Path("model.toml").write_text(SPEC.replace('["dose"]', '["blood"]') + mediator)
+    free, declared = (run("--do", "dose+=1", "--row", 3, "--upstream", each)[1] for each in ("free", "declared"))
+    assert "range" in free and "sharp" not in free
+    assert "sharp range" in declared and "declared couplings of the mediators" in declared
+
+
+def test_a_poor_fit_and_rows_without_overlap_are_reported(run):
+    t = [0] * 200 + [1] * 200
+    table = pd.DataFrame({"site": ["a"] * 100 + ["b"] * 300, "t": t, "y": [1] * 190 + [0, 2] * 105})
+    table.to_csv("table.csv", index=False)
+    roots = '[site]\ntype = "root"\n[t]\ntype = "root"\nlevels = [0, 1]\n'
+    Path("model.toml").write_text(roots + '[y]\ntype = "ordinal"\nparents = ["site", "t"]\nshared_cutpoints = true')
+    text = run("--do", "t=1")[1]
+    assert "The fit is poor: level 1 at t" in text and "No overlap in 100 of them" in text and "Lines 2, 3," in text
 
 
 def test_the_levels_found_in_a_root_are_shown(run):
@@ -53,7 +74,7 @@ def test_the_levels_found_in_a_root_are_shown(run):
 def test_incomplete_rows_are_dropped_only_on_request(run, clinic):
     clinic[:60].assign(dose=lambda table: table["dose"].mask(table.index == 101)).to_csv("table.csv")
     code, _, error = run("--do", "dose+=1")
-    assert code == 2 and "'dose', row 3" in error
+    assert code == 2 and "'dose', row 3" in error and "--drop-missing" in error
     assert "Incomplete rows left out: 1." in run("--do", "dose+=1", "--drop-missing")[1]
 
 
@@ -77,6 +98,7 @@ def test_labels_stay_text(run):
         (("", ""), ["--do", "grade+=1"], "discrete"),
         (("", ""), ["--do", "grade=top"], "'grade' to 'top'"),
         (("", ""), ["--do", "dose=2"], "once for each name"),
+        (("", ""), ["--upstream", "kept"], "'declared'"),
         (("", ""), ["--row", "1"], "2 to 61"),
         (("", ""), ["--out", "table.csv"], "is also an input"),
         (("", ""), ["--out", "out.xlsx"], "'.csv'"),

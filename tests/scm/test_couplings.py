@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from cwtorch import InputError, couplings
+from tests.no_float64 import MPS, NoFloat64
 
 COUPLINGS = [couplings.gumbel_max, couplings.comonotone, couplings.independent]
 WEIGHT = st.sampled_from([0.0, 1e-300, 1e-20, 1e-9, 1.0]) | st.floats(0.01, 1)
@@ -149,6 +150,26 @@ def test_uniform_noise_stays_on_its_side_of_the_threshold():
 def test_bad_input(function, arguments, message):
     with pytest.raises(InputError, match=message):
         function(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (couplings.gumbel_max, ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5])),
+        (couplings.comonotone, ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5])),
+        (couplings.independent, ([0.7, 0.2, 0.1], [0.2, 0.3, 0.5])),
+        (couplings.abduct_gumbel, ([0.7, 0.2, 0.1], 2)),
+        (couplings.abduct_uniform, ([0.3, 0.9], [1, 0])),
+        (couplings.abduct_normal, ([0.0, 2.0], [-0.5, 0.5], [2, 1])),
+    ],
+)
+def test_a_device_without_float64_gets_the_cpus_result(function, arguments):
+    torch.manual_seed(0)
+    wanted = function(*map(torch.tensor, arguments))
+    with NoFloat64():
+        torch.manual_seed(0)
+        found = function(*(torch.tensor(each).to(MPS) for each in arguments))
+        assert found.device == MPS and torch.equal(found.cpu(), wanted)
 
 
 def test_couplings_load_only_torch():

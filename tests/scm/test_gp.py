@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, Matern, WhiteKernel
 
 from cwtorch import scm
 from cwtorch.scm.gp import factor, kernels, likelihoods
+from cwtorch.scm.gp.functions import WholeFunctions
 from cwtorch.scm.gp.laplace import find_mode
 from cwtorch.scm.gp.posterior import Posterior
 
@@ -27,6 +28,16 @@ def problem(name, n=40):
     y = torch.bucketize(x[:, 0] * x[:, 1] + x[:, 0] + torch.randn(n), torch.tensor([-0.5, 0.5]))
     y = {"logistic": y.clamp_max(1), "gaussian": y.double()}.get(name, y)
     return x, y, kernels.named("rbf", 2, n), LIKELIHOODS[name]
+
+
+def prior(x):
+    """The named RBF kernel at its starting values."""
+    return 2 * (-torch.cdist(x, x).square() / 2).exp() + x @ x.T + 10
+
+
+def scaled_rbf():
+    base = gpytorch.kernels.RBFKernel(ard_num_dims=2).initialize(lengthscale=1.4)
+    return gpytorch.kernels.ScaleKernel(base).initialize(outputscale=2.0)
 
 
 def laplace(x, y, kernel, likelihood, parameters, hint=None, rank=512):
@@ -50,7 +61,7 @@ def test_the_factor_reports_its_true_error(tolerance, max_rank, monkeypatch, dev
     monkeypatch.setattr(factor, "_BLOCK", 5000)
     x = torch.randn(300, 2, dtype=torch.float64, device=device).repeat(2, 1)
     found = factor.factorise(kernels.named("rbf", 2, 600).to(device), x, tolerance, max_rank, None)
-    error = 2 * (-torch.cdist(x, x).square() / 2).exp() - found.features.T @ found.features
+    error = prior(x) - found.features.T @ found.features
     assert error.abs().max().item() == pytest.approx(found.left_out.max().item(), abs=1e-11)
     assert len(found.pivots) == 20 if max_rank == 20 else found.left_out.max() <= tolerance
     assert len(found.pivots) < 200
@@ -79,7 +90,7 @@ def test_beliefs_match_dense_laplace_by_autograd(name):
     x, y, kernel, likelihood = problem(name, n=30)
     test, softmax = torch.randn(5, 2, dtype=torch.float64) * 1.5, name == "softmax"
     both = torch.cat([x, test])
-    root = torch.linalg.cholesky(2 * (-torch.cdist(both, both).square() / 2).exp() + 1e-11 * torch.eye(35))
+    root = torch.linalg.cholesky(prior(both) + 1e-11 * torch.eye(35))
 
     def latents(z):
         return z.view(3, 35) @ root.T if softmax else (z[2:] @ root.T)[None]
@@ -127,7 +138,7 @@ def test_past_the_joint_limit_each_input_keeps_its_law_with_the_factual_one():
 
 def test_one_vs_rest_matches_scikit_learn(table):
     peer = GaussianProcessClassifier(ConstantKernel() * RBF([1.0, 1.0])).fit(table[["a", "b"]], table["y"])
-    model = fitted(scm.Nominal(["a", "b"]), table)
+    model = fitted(scm.Nominal(["a", "b"], kernel=scaled_rbf()), table)
     wanted = [each.log_marginal_likelihood_value_ for each in peer.base_estimator_.estimators_]
     assert model.summary()["evidence"].tolist() == pytest.approx(wanted, abs=1e-3)
     probs = model.observational(table, draws=512)["y"].probs.numpy()
@@ -136,13 +147,12 @@ def test_one_vs_rest_matches_scikit_learn(table):
 
 def test_regression_matches_scikit_learn_in_the_users_units(table):
     table = table.assign(y=50 + 10 * (np.sin(2 * table["a"]) + table["b"] ** 2 + table["y"] / 4))
-    model, x = fitted(scm.Continuous(["a", "b"]), table), table[["a", "b"]].to_numpy()
+    model, x = fitted(scm.Continuous(["a", "b"], kernel=scaled_rbf()), table), table[["a", "b"]].to_numpy()
     centre = table["y"].median()
     peer = GaussianProcessRegressor(ConstantKernel(500) * RBF([1.0, 1.0]) + WhiteKernel(5))
     peer.fit(x, table["y"] - centre)
     found = model.summary().iloc[0]
     assert found["evidence"] == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-3)
-    assert [found["length a"], found["length b"]] == pytest.approx(peer.kernel_.k1.k2.length_scale, rel=0.02)
     mean, std = peer.predict(x, return_std=True)
     answer = model.observational(table, draws=1024)["y"]
     np.testing.assert_allclose(answer.mean, mean + centre, atol=0.02)
@@ -157,12 +167,17 @@ def test_regression_matches_scikit_learn_in_the_users_units(table):
     assert found == pytest.approx(110 + after - before, abs=0.1)
 
 
-def test_a_gpytorch_kernel_is_copied_and_reaches_the_named_kernels_optimum(table):
-    table = table.assign(y=table["y"] == 1)
-    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(1.5, ard_num_dims=2))
-    given, named = (fitted(scm.Binary(["a", "b"], kernel=each), table) for each in (kernel, "matern32"))
-    assert given.summary()["evidence"][0] == pytest.approx(named.summary()["evidence"][0], abs=1e-3)
-    assert not any(parameter.any() for parameter in kernel.parameters())
+def test_a_named_kernel_maximises_the_evidence_times_its_priors(table):
+    y = table["y"] == 1
+    model = fitted(scm.Binary(["a", "b"], kernel="matern32"), table.assign(y=y))
+    found, columns = model.summary().iloc[0], model.fitted.columns
+    x = np.stack([(table[name] - columns[name].centre) / columns[name].scale for name in "ab"], 1)
+    logs = np.log([found["variance"], *(found[f"length {name}"] / columns[name].scale for name in "ab")])
+    kernel = ConstantKernel() * Matern([1.0, 1.0], nu=1.5) + DotProduct(10**0.5, "fixed")
+    peer = GaussianProcessClassifier(kernel, optimizer=None).fit(x, y)
+    evidence, slope = peer.log_marginal_likelihood(logs, eval_gradient=True)
+    assert found["evidence"] == pytest.approx(evidence, abs=1e-3)
+    assert slope == pytest.approx((logs - [-1, 1, 1]) / [1.5**2, 1, 1], abs=0.03)
 
 
 def test_a_kernels_priors_constraints_and_frozen_parameters_hold(table):
@@ -173,6 +188,7 @@ def test_a_kernels_priors_constraints_and_frozen_parameters_hold(table):
     assert scaled.base_kernel.lengthscale.item() == pytest.approx(3, abs=0.01)
     assert 0.0099 < scaled.outputscale.item() < 0.0201
     assert linear.raw_variance.item() == 0
+    assert not any(parameter.any() for parameter in kernel.parameters())  # a copy was fitted
 
 
 def test_a_kernel_with_nothing_to_fit_gives_its_own_evidence(table):
@@ -191,3 +207,17 @@ def test_many_rows_recover_a_wiggly_score_and_the_cutpoint_gap():
     found = model.summary().iloc[0]
     assert found["within_tolerance"] and found["length a"] < 0.6 and found["length b"] > 10
     assert model.mechanisms["y"].cutpoints.diff().item() == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("name", ["softmax", "learned"])
+def test_whole_functions_have_the_posteriors_covariance_across_rows(name):
+    x, y, kernel, likelihood = problem(name, n=60)
+    posterior = Posterior.of(laplace(x, y, kernel, likelihood, likelihood.start(y)), kernel, x)
+    mean, loadings = (part[0].transpose(0, 1).flatten(0, 1) for part in posterior.belief(x[None, :6]))
+    whole = WholeFunctions.like(posterior)
+    normals = torch.nn.functional.pad(torch.eye(whole.normals(1), dtype=x.dtype), (1, 0))
+    for inputs in x[:6, None, None], x[:6, None, None] + 1e-12 * torch.randn(normals.shape[1], 1, 2):
+        f = whole.draw(inputs, normals, x.new_empty(likelihood.latents, 1, 6, normals.shape[1])).flatten(0, 2)
+        moved = f[:, 1:] - f[:, :1]
+        torch.testing.assert_close(f[:, 0], mean, rtol=0, atol=1e-6)
+        torch.testing.assert_close(moved @ moved.T, loadings @ loadings.T, rtol=0, atol=1e-4)

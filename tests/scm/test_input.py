@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from cwtorch import InputError, Relation, scm
+from tests.no_float64 import MPS, NoFloat64
 
 LEVELS = ["low", "mid", "high"]
 NODES = {
@@ -46,7 +47,7 @@ def test_separable_classes_are_predicted_with_confidence(node):
     x = np.linspace(-2, 2, 60)
     model, _ = fit(node, x, np.where(x > 0, "high", "low"))
     rows = pd.DataFrame({"x": [-1.5, 1.5], "y": ["high", "low"]})  # each against all the evidence
-    assert model.observational(rows)["y"].probs[[0, 1], [0, -1]].min() > 0.97
+    assert model.observational(rows)["y"].probs[[0, 1], [0, -1]].min() > 0.94  # an unseen level keeps 1 in 60
     answer = model.counterfactual(rows, {"x": [-1.0, -1.5]})["y"]
     assert (answer.bounds[..., 0] <= answer.probs).all() and (answer.probs <= answer.bounds[..., 1]).all()
     assert answer.probs[1, 0] > 0.99
@@ -127,6 +128,14 @@ def test_fitting_works_where_gradients_are_off():
     assert model.summary().equals(fit(scm.Ordinal(["x"], LEVELS), *noisy(30))[0].summary())
 
 
+def test_a_device_without_float64_gives_way_to_the_cpu():
+    table = pd.DataFrame(dict(zip("xy", noisy(30), strict=True)))
+    with NoFloat64():
+        model = scm.CausalModel({"x": scm.Root(), "y": scm.Binary(["x"])}, "mps")
+        do = {"x": torch.ones(30).to(MPS)}
+        assert model.fit(table).counterfactual(table, do)["y"].probs.device.type == model.device.type == "cpu"
+
+
 def test_penguins(data):
     table, parents = pd.read_csv(data / "tables/penguins.csv"), ["bill_length_mm", "body_mass_g", "island"]
     model = scm.CausalModel({name: scm.Root() for name in parents} | {"species": scm.Nominal(parents)})
@@ -152,6 +161,7 @@ def test_penguins(data):
         (lambda: scm.Binary(["x"], kernel="gauss"), "'rbf'"),
         (lambda: scm.Ordinal(["x"], {"a", "b"}), "lowest first"),
         (lambda: scm.Ordinal(["x"], ["a", "a"]), "each level once"),
+        (lambda: scm.Ordinal(["x"], shared_cutpoints="no"), "True or False"),
         (lambda: scm.Ordinal(["x"], cutpoints=[1, 0]), "increasing"),
         (lambda: fit(scm.Ordinal(["x"], cutpoints=[0, 1]), [1, 2], [1, 2]), "'y'.*2 cutpoints.*2 levels"),
         (lambda: fit(scm.Ordinal(["x"]), [1, 2], ["a", "b"]), "'y'.*no order"),
@@ -187,6 +197,7 @@ def test_bad_models_and_tables(call, message):
         ({"do": {}, "relations": {"blood": Relation.full(3)}}, "Name a discrete node"),
         ({"do": {}, "relations": {"grade": Relation.full(4)}}, "on 3 states"),
         ({"do": {}, "draws": 10**9}, "draws"),
+        ({"do": {}, "upstream": True}, "'free', 'declared'"),
         ({"do": {}, "level": 95}, "level"),
     ],
 )

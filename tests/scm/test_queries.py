@@ -34,7 +34,7 @@ def simulate(model, row, do, abduct, count=40_000):
         for process in mechanism.posteriors:
             mean, loadings = process.belief(x)
             z = torch.randn_like(loadings[:, :1])
-            latents.append(mean + (loadings * z).sum(-1))
+            latents.append(mean + (loadings * z).sum(-1) * getattr(mechanism, "widening", 1))
         f = torch.cat(latents, -1)
         normal = torch.randn_like(f[:, :1])
         if name == "blood":
@@ -44,8 +44,9 @@ def simulate(model, row, do, abduct, count=40_000):
             world[name] = f[:, 1] + noise
             continue
         if name == "grade":
-            moved = process.parameters[:, None] + process.parameter_loadings @ z[:, 0, 0, -2:].T
-            both = (f + normal > mechanism.likelihood.cutpoints(moved).T[:, None]).sum(-1)
+            moved = process.parameters[:, None] + process.parameter_loadings @ z[:, 0, 0, -len(process.parameters) :].T
+            cuts = mechanism.likelihood.cutpoints_at(moved, x[None])[:, :, 0].permute(2, 1, 0)
+            both = (f + normal > cuts).sum(-1)
         elif name == "kind":
             both = (f.sigmoid().log() - torch.rand_like(f[:, :1]).log().neg().log()).argmax(-1)
         else:
@@ -103,7 +104,7 @@ def test_intervening_at_the_facts_returns_them_exactly(model, clinic, names):
         facts = [[float(level == fact) for level in node.levels] for fact in rows[name]]
         assert node.probs.tolist() == facts
         assert not node.error.any()
-        for end in (*node.bounds.unbind(-1), *node.credible.unbind(-1)):
+        for end in (*node.bounds.unbind(-1), *node.credible.unbind(-1), *node.outer.unbind(-1)):
             assert end.tolist() == facts
 
 
@@ -114,6 +115,7 @@ def test_estimates_lie_inside_their_bounds(model, clinic, name, value, seed):
     for node in map(answer.get, DISCRETE):
         close(node.probs.sum(1), 1.0, 1e-12)
         assert (node.bounds[..., 0] <= node.probs).all() and (node.probs <= node.bounds[..., 1]).all()
+        assert (node.outer[..., 0] <= node.bounds[..., 0]).all() and (node.bounds[..., 1] <= node.outer[..., 1]).all()
 
 
 def extremes(p, q, i, allowed):
@@ -140,11 +142,11 @@ def test_bounds_are_the_linear_programs_of_the_fitted_laws(model, clinic, relati
     assert not relation or 0 < found.feasible.sum() < 6
 
 
-def test_downstream_bounds_mix_those_of_the_mediators_levels(model, clinic):
+def test_declared_downstream_bounds_mix_those_of_the_mediators_levels(model, clinic):
     """`cured` sees `blood` only through the levels of `grade`, once `kind` is held."""
     rows = clinic[:10]
     held = {"kind": rows["kind"]}
-    answer = model.counterfactual(rows, held | {"blood": 135}, draws=1024)
+    answer = model.counterfactual(rows, held | {"blood": 135}, draws=1024, upstream="declared")
     each = [model.counterfactual(rows, held | {"grade": x}, draws=1024)["cured"] for x in answer["grade"].levels]
     mixed = torch.einsum("nk,knce->nce", answer["grade"].probs, torch.stack([node.bounds for node in each]))
     close(answer["cured"].bounds, mixed, 0.005)
@@ -183,10 +185,11 @@ def test_a_rows_answer_depends_on_its_seed_and_nothing_else(model, clinic, monke
 
 
 def test_mediators_past_the_path_limit_are_sampled_without_bias(model, clinic, monkeypatch):
-    exact = model.counterfactual(clinic[:4], {"blood": 140}, draws=256)["cured"]
+    exact = model.counterfactual(clinic[:4], {"blood": 140}, draws=256, upstream="declared")["cured"]
     monkeypatch.setattr(propagation, "MAX_PATHS", 3)
-    sampled = model.counterfactual(clinic[:4], {"blood": 140}, draws=256)["cured"]
+    sampled = model.counterfactual(clinic[:4], {"blood": 140}, draws=256, upstream="declared")["cured"]
     close(sampled.probs, exact.probs, 0.015)
+    assert exact.sharp.all() and not sampled.sharp.any()
     assert (sampled.bounds[..., 0] <= sampled.probs).all() and (sampled.probs <= sampled.bounds[..., 1]).all()
 
 

@@ -71,10 +71,26 @@ def test_labels_that_json_cannot_hold_still_match_their_cells(tmp_path):
     torch.testing.assert_close(*(each.counterfactual(table, {"a": 3})["y"].probs for each in (model, loaded)))
 
 
-def test_a_version_1_file_keeps_its_meaning():
+ROW = pd.DataFrame([{"dose": 0.5, "site": "west", "blood": 110, "grade": "None", "kind": "a", "cured": False}])
+
+
+def test_a_version_1_file_keeps_its_meaning_also_when_saved_again(tmp_path):
     """The file has a node of each type, and named, stock and softmax kernels. Never write it again."""
     model = scm.CausalModel.load(Path(__file__).with_name("model-v1.safetensors"))
-    row = pd.DataFrame([{"dose": 0.5, "site": "west", "blood": 110, "grade": "None", "kind": "a", "cured": False}])
-    answer = model.counterfactual(row, {"dose": 2.0}, draws=512)
-    found = [answer["blood"].mean.item() / 100] + [answer[name].probs[0, 1].item() for name in answer.affected[1:]]
-    assert found == pytest.approx([1.4006, 0.4297, 0.2605, 0.339], abs=0.005)
+    model.save(tmp_path / "model")
+    for each in model, scm.CausalModel.load(tmp_path / "model"):
+        answer = each.counterfactual(ROW, {"dose": 2.5}, upstream="declared")
+        found = [answer["blood"].mean.item()] + [answer[name].probs[0, 1].item() for name in answer.affected[1:]]
+        assert found == pytest.approx([149.840770, 0.281083, 0.182878, 0.429150], abs=1e-5)
+        assert answer["cured"].bounds[0, 1].tolist() == pytest.approx([0.428972, 0.647447], abs=1e-5)
+        assert each.shares().empty and len(each.summary()) == 4
+
+
+def test_a_version_2_file_keeps_its_meaning():
+    """The file has a trend, gaps that vary, a widened nominal node, overlap and shares. Never write it again."""
+    model = scm.CausalModel.load(Path(__file__).with_name("model-v2.safetensors"))
+    answer = model.counterfactual(ROW, {"site": "east", "dose": [1.0]})
+    assert answer["grade"].probs[0].tolist() == pytest.approx([0.752342, 0.246557, 0.001101], abs=1e-5)
+    assert answer["kind"].probs[0].tolist() == pytest.approx([0.818798, 0.101750, 0.079452], abs=1e-5)
+    assert model.summary().loc[0, ["worst_share", "gaps_vary_with"]].tolist() == ["mid at site west", "site"]
+    assert not answer.no_overlap.any() and model.counterfactual(ROW, {"dose": 5.0}).no_overlap.all()

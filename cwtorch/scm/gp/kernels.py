@@ -34,8 +34,34 @@ _STOCK = {
 _CONSTRAINTS = {"Positive": (), "GreaterThan": (0.0,), "LessThan": (1.0,), "Interval": (0.0, 1.0)}
 
 
-def named(name: str, columns: int, rows: int) -> Kernel:
-    """variance × the named correlation, with a length scale for each standardised column.
+TREND = 1.0
+"""The prior variance of the slope in each encoded column."""
+
+_INTERCEPT = 10.0
+"""That of the intercept, over that of a slope: enough for the log odds of a rare level."""
+
+_TREND_REACH = 10.0
+"""The trend is level beyond this many deviations, so that one wild value cannot set its slope."""
+
+
+class TrendKernel(kernels.ScaleKernel):  # type: ignore[misc]
+    """A fitted variance times a correlation, plus a linear trend whose variance is never fitted.
+
+    The evidence switches a weak parent off by giving it a very long length scale. The trend stays, so that
+    parent's effect keeps the doubt that a regression would give it.
+    """
+
+    trend = TREND
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **options: Any) -> Tensor:
+        curve: Tensor = super().forward(x1, x2, diag=diag, **options)
+        first, second = (x.clamp(-_TREND_REACH, _TREND_REACH) for x in (x1, x2))
+        products = (first * second).sum(-1) if diag else first @ second.mT
+        return curve.add(products.add_(_INTERCEPT), alpha=self.trend)
+
+
+def named(name: str, columns: int, rows: int, trend: float = TREND) -> Kernel:
+    """variance × the named correlation, with a length scale for each standardised column, plus the trend.
 
     A few rows can show neither that a function is flat nor that an outcome is certain. The limits on the
     variance keep the evidence from concluding either, which would give intervals of no width.
@@ -43,9 +69,18 @@ def named(name: str, columns: int, rows: int) -> Kernel:
     lengths = constraints.Interval(1e-2, 1e5, transform=None)
     scales = constraints.Interval(min(1.0, 10 / rows), min(1e4, 10 + rows**2), transform=None)
     base = NAMED[name](ard_num_dims=columns, lengthscale_constraint=lengths)
-    kernel = kernels.ScaleKernel(base, outputscale_constraint=scales).double()
-    kernel.base_kernel.lengthscale, kernel.outputscale = 1.0, 2.0
+    kernel = TrendKernel(base, outputscale_constraint=scales).double()
+    kernel.base_kernel.lengthscale, kernel.outputscale, kernel.trend = 1.0, 2.0, trend
     return kernel  # type: ignore[no-any-return]
+
+
+def log_prior(logs: Tensor) -> Tensor:
+    """Of a named kernel's log variance, followed by the log length scale of each parent.
+
+    Without it the evidence often concludes that a parent acts alike on every row, and is too sure of each.
+    """
+    variance, lengths = (logs[0] + 1) / 1.5, logs[1:] - 1
+    return -(variance.square() + lengths.square().sum()) / 2
 
 
 def covariance(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor:

@@ -68,8 +68,8 @@ class Laplace:
             spread[..., rows] += turned.mul_(phi[:, None, rows]).sum(1)
         return spread
 
-    def backward(self, kernel: Kernel, x: Tensor) -> Tensor:
-        """Add the evidence's gradient to the kernel's parameters, and return it for the likelihood's."""
+    def backward(self, kernel: Kernel | None, x: Tensor) -> Tensor:
+        """Add the evidence's gradient to the parameters of any kernel, and return it for the likelihood's."""
         phi, (latents, rank) = self.factor.features, self.weights.shape
         _, slope, curvature = self.terms
 
@@ -83,7 +83,7 @@ class Laplace:
         own = self.parameters
         if len(parameters):
             (own,) = torch.autograd.grad(live.value.sum() + determinant + (shift * live.slope).sum(), parameters)
-        if not (free := [parameter for parameter in kernel.parameters() if parameter.requires_grad]):
+        if kernel is None or not (free := [parameter for parameter in kernel.parameters() if parameter.requires_grad]):
             return own
 
         # The gradient in Φ is leftᵀ right + (I − A⁻¹) W Φ. Then Φ = root⁻¹ K(pivots, x) leads to the kernel.

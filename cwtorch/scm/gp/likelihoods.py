@@ -83,23 +83,46 @@ class Probit(Likelihood):
     """The outcome is the number of cutpoints below f + N(0, 1)."""
 
     def __init__(self, cutpoints: list[float]) -> None:
-        self.fixed = cutpoints
+        self.fixed, self.classes = cutpoints, len(cutpoints) + 1
 
     def cutpoints(self, parameters: Tensor) -> Tensor:
         """(C−1,...) for (P,...) parameters."""
         return parameters.new_tensor(self.fixed).view(-1, *[1] * (parameters.ndim - 1))
 
-    def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms:
+    def cutpoints_at(self, parameters: Tensor, x: Tensor) -> Tensor:
+        """Broadcasts to (C−1,J,N,S), for (P,S) parameters and inputs (N,S or 1,J,D)."""
+        return self.cutpoints(parameters)[:, None, None]
+
+    def around(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's class, and the cutpoints below and above it. An open end has the nearest one."""
         cuts = self.cutpoints(parameters)
-        lower, upper = cuts[(y - 1).clamp_min(0)] - f, cuts[y.clamp_max(len(cuts) - 1)] - f
-        # An open end stands 30 deviations out, where it has no mass and, unlike infinity, a gradient.
-        lower = torch.where(y == 0, upper.detach().clamp_max(0) - 30, lower)
-        upper = torch.where(y == len(cuts), lower.detach().clamp_min(0) + 30, upper)
-        value = log_normal_mass(lower, upper)
-        at_lower, at_upper = ((-z.square() / 2 - _LOG_ROOT_2PI - value).exp() for z in (lower, upper))
+        return y, cuts[(y - 1).clamp_min(0)], cuts[y.clamp_max(len(cuts) - 1)]
+
+    def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms:
+        lower, upper, value, at_lower, at_upper = normal_interval(f, *self.around(y, parameters), self.classes)
         slope = at_lower - at_upper
         curvature = slope.square() + upper * at_upper - lower * at_lower
         return Terms(value[0], slope, curvature.clamp(0, 1)[None])
+
+
+class NormalInterval(NamedTuple):
+    """The noise values that give a class, the log of their mass, and the density at each end over that mass."""
+
+    lower: Tensor
+    upper: Tensor
+    log_mass: Tensor
+    at_lower: Tensor
+    at_upper: Tensor
+
+
+def normal_interval(f: Tensor, y: Tensor, below: Tensor, above: Tensor, classes: int) -> NormalInterval:
+    lower, upper = below - f, above - f
+    # An open end stands 30 deviations out, where it has no mass and, unlike infinity, a gradient.
+    lower = torch.where(y == 0, upper.detach().clamp_max(0) - 30, lower)
+    upper = torch.where(y == classes - 1, lower.detach().clamp_min(0) + 30, upper)
+    value = log_normal_mass(lower, upper)
+    at_lower, at_upper = ((-z.square() / 2 - _LOG_ROOT_2PI - value).exp() for z in (lower, upper))
+    return NormalInterval(lower, upper, value, at_lower, at_upper)
 
 
 class LearnedProbit(Probit):

@@ -22,6 +22,15 @@ class Belief(NamedTuple):
     mean: Tensor
     loadings: Tensor
 
+    def draw(self, normals: Tensor, out: Tensor) -> Tensor:
+        """Fill (L,J,N,S), where the B rows are N rows, or each draw of each row."""
+        terms = torch.cat([self.mean[..., None], self.loadings], -1).transpose(0, 2)
+        terms = terms.unflatten(2, (out.shape[2], -1))
+        factors = torch.cat([torch.ones_like(normals[:1]), normals])
+        if terms.shape[3] == 1:
+            return torch.mm(terms.reshape(-1, len(factors)), factors, out=out.flatten(0, 2)).view_as(out)
+        return torch.sum(terms * factors.T, -1, out=out)
+
 
 @dataclass(frozen=True)
 class Posterior:
@@ -38,6 +47,7 @@ class Posterior:
         evidence: the log marginal likelihood.
         left_out: the most prior variance that the factor misses at a training row, over the noise variance.
         refined: whether Laplace's Gaussian was a poor fit, and gave way to the variational one.
+        gap_terms: (T,4) how an ordinal node's cutpoints depend on its parents; see `VaryingProbit`.
     """
 
     kernel: Kernel
@@ -50,9 +60,10 @@ class Posterior:
     evidence: Tensor
     left_out: Tensor
     refined: Tensor
+    gap_terms: Tensor
 
     @classmethod
-    def of(cls, laplace: Laplace, kernel: Kernel, x: Tensor) -> "Posterior":
+    def of(cls, laplace: Laplace, kernel: Kernel, x: Tensor, gap_terms: Tensor | None = None) -> "Posterior":
         fit, (latents, rank), count = refined(laplace), laplace.weights.shape, len(laplace.parameters)
         loadings, response = x.new_zeros(count, 0), x.new_zeros(count, latents * rank)
         if (prior := laplace.likelihood.precision(fit.parameters)) is not None:
@@ -76,6 +87,7 @@ class Posterior:
             x.new_tensor(laplace.evidence),
             fit.factor.left_out.max() / laplace.likelihood.noise(fit.parameters),
             torch.tensor(fit is not laplace, device=x.device),
+            x.new_zeros(0, 4) if gap_terms is None else gap_terms,
         )
 
     def tensors(self) -> dict[str, Tensor]:
@@ -84,6 +96,10 @@ class Posterior:
     def normals(self, points: int) -> int:
         """Z: how many standard normals make one draw at this many inputs. The last Q move the parameters."""
         return min(points, JOINT_POINTS) * len(self.weights) + self.weight_loadings.shape[1]
+
+    def draw(self, x: Tensor, normals: Tensor, out: Tensor) -> Tensor:
+        """Fill (L,J,N,S) for inputs (N,S or 1,J,D) and normals (Z,S). Draws are joint within a row only."""
+        return self.belief(x.flatten(0, 1)).draw(normals, out)
 
     @torch.no_grad()
     def belief(self, x: Tensor) -> Belief:

@@ -1,4 +1,4 @@
-"""Hyperparameters by marginal likelihood: L-BFGS-B on the Laplace evidence and its exact gradient."""
+"""Hyperparameters by L-BFGS-B on the Laplace evidence times their priors, with its exact gradient."""
 
 import math
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from cwtorch.scm.gp.factor import factorise
+from cwtorch.scm.gp.kernels import log_prior
 from cwtorch.scm.gp.laplace import Hint, Laplace, find_mode
 from cwtorch.scm.gp.likelihoods import Likelihood
 
@@ -75,6 +76,7 @@ class Search:
     ) -> None:
         self.kernel, self.likelihood, self.tolerance, self.groups = kernel, likelihood, tolerance, groups
         self.max_rank = min(max_rank, _MOST_WEIGHTS // likelihood.latents)
+        self.held: Tensor | None = None
         self.slots: list[_Slot] = []
         self.bounds: list[tuple[float, float]] = []
         for name, raw, constraint in kernel.named_parameters_and_constraints():
@@ -101,10 +103,21 @@ class Search:
                 point, best = self._climb(point, x, y)
             return self._fit(point, x, y, self.max_rank, best)
 
+    def rerun(self, x: Tensor, fit: Laplace) -> Laplace:
+        """Fit the kernel again for the likelihood and outcomes of `fit`, whose parameters are held."""
+        self.likelihood, self.held = fit.likelihood, fit.parameters
+        return self.run(x, fit.y)
+
+    def _all_bounds(self, count: int) -> list[tuple[float, float]]:
+        """Those of the kernel's parameters and the likelihood's, which are `count` in all."""
+        if self.held is not None:
+            return self.bounds + [(value, value) for value in self.held.tolist()]
+        return self.bounds + [self.likelihood.bounds] * (count - len(self.bounds))
+
     def _starts(self, x: Tensor, y: Tensor) -> Iterator[Vector]:
         """A given kernel starts where it is. A named one tries a smooth function and a wiggly one."""
-        parameters = self.likelihood.start(y)
-        low, high = np.array(self.bounds + [self.likelihood.bounds] * len(parameters)).reshape(-1, 2).T
+        parameters = self.likelihood.start(y) if self.held is None else self.held
+        low, high = np.array(self._all_bounds(len(self.bounds) + len(parameters))).reshape(-1, 2).T
         for length in [None] if self.groups is None else [1.0, 0.25]:
             if length is not None:
                 self.kernel.base_kernel.lengthscale = length * math.sqrt(len(self.bounds) - 1)
@@ -136,7 +149,7 @@ class Search:
         vector = x.new_tensor(point).requires_grad_()
         values, parameters = self._assign(vector), vector[len(self.bounds) :]
         linear = fit.backward(self.kernel, x) @ parameters
-        prior = x.new_zeros(())
+        prior = x.new_zeros(()) if self.groups is None else log_prior(vector[: len(self.bounds)])
         for _, module, density, closure, _ in self.kernel.named_priors():
             prior = prior + density.log_prob(closure(module)).sum()
         if (precision := self.likelihood.precision(fit.parameters)) is not None:
@@ -166,7 +179,7 @@ class Search:
                 best, best_point, highest = hint, point.copy(), value
             return (first - value) / scale, -gradient / scale
 
-        bounds = self.bounds + [self.likelihood.bounds] * (len(start) - len(self.bounds))
+        bounds = self._all_bounds(len(start))
         enough = max(1.0, len(x) / _PILOT_ROWS) ** 2 * 1e-5 / scale
         options = {"ftol": enough, "gtol": 1e-3 / scale, "maxls": 6, "maxiter": 300, "maxcor": 30}
         minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)

@@ -1,7 +1,7 @@
 """The remedy for classes that barely overlap, or have no rows.
 
-There the likelihood is a wall beside a plain. Laplace's Gaussian sits at the foot of the wall and spills over
-it, so its draws misclassify the very rows that it was fitted to: deep inside a separable class it predicts 0.6.
+There the posterior is skewed, so Laplace's Gaussian fits it poorly. Its draws misclassify the very rows that it
+was fitted to: deep inside a separable class it predicts 0.6.
 The Gaussian that is closest in Kullback–Leibler divergence (Opper and Archambeau 2009) does not. Its mean is the
 mode, and its precision the curvature, of the likelihood averaged over each row's own posterior.
 """
@@ -13,7 +13,7 @@ from cwtorch.scm.gp.factor import blocks, power
 from cwtorch.scm.gp.laplace import Laplace, find_mode
 from cwtorch.scm.gp.likelihoods import Likelihood, Terms
 
-_SHORTFALL = 2.0
+_SHORTFALL = 0.25
 """Nats by which the expected log likelihood may fall short of what Laplace's quadratic says it is."""
 
 _MOST_ROUNDS = 30
@@ -32,7 +32,7 @@ class _Averaged(Likelihood):
         parts, count = [], len(self.weights)
         for rows in blocks(len(y), 4 * count * self.latents**2):
             moved = f[:, rows, None] + self.roots[..., rows].mT @ self.nodes
-            terms = self.base.terms(moved.flatten(1), y[rows].repeat_interleave(count), parameters)
+            terms = self.base.terms(moved.flatten(1), y[rows].repeat_interleave(count, 0), parameters)
             parts.append([term.unflatten(-1, (-1, count)) @ self.weights for term in terms])
         return Terms(*(torch.cat(part, -1) for part in zip(*parts, strict=True)))
 

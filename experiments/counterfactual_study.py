@@ -66,12 +66,11 @@ def accuracy(world: World, model: scm.CausalModel, seed: int) -> Iterator[dict]:
             "node": name,
             "TVint": distance(interventional[name].probs, world.truth(counterfactual=False)[name]),
             "TVcf": distance(node.probs, truth),
-            "bounds hold": holds(node.bounds, truth).mean(),
-            "bounds hold, inner": holds(node.bounds, truth)[open_].mean(),
-            "miss": np.maximum(lower - truth, truth - upper).clip(min=0).mean(),
+            "bounds hold": holds(node.bounds, truth)[open_].mean(),
             "bounds width": (upper - lower).mean(),
-            "credible holds": holds(node.credible, truth).mean(),
-            "credible holds, inner": holds(node.credible, truth)[open_].mean(),
+            "outer holds": holds(node.outer, truth)[open_].mean(),
+            "outer width": node.outer.diff(dim=-1).mean().item(),
+            "credible holds": holds(node.credible, truth)[open_].mean(),
             "credible width": node.credible.diff(dim=-1).mean().item(),
         }
 

@@ -43,7 +43,10 @@ def note(text):
 
 
 def against_scikit_learn(n, shape, device):
-    """Both fit variance × RBF, with a length scale per parent, for each class against the rest."""
+    """Both fit variance × RBF, with a length scale per parent, for each class against the rest.
+
+    The product adds its trend and priors, and records overlap and shares.
+    """
     from sklearn.gaussian_process import GaussianProcessClassifier
     from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 
@@ -51,12 +54,10 @@ def against_scikit_learn(n, shape, device):
     held_out, truth = sample(5000, 1, shape)
 
     def check(ours, theirs):
-        evidence = ours.summary()["evidence"].to_numpy()
-        gap = np.abs(evidence - [each.log_marginal_likelihood_value_ for each in theirs.base_estimator_.estimators_])
         mine = log_loss(ours.observational(held_out)["kind"].probs.numpy(force=True), truth)
         peer = log_loss(theirs.predict_proba(held_out[PARENTS].to_numpy()), truth)
-        note(f"largest gap in evidence {gap.max():.1e}; log loss {mine:.5f}, scikit-learn's {peer:.5f}")
-        assert gap.max() < 1e-3 and mine < peer + 2e-4
+        note(f"log loss {mine:.5f}, scikit-learn's {peer:.5f}")
+        assert mine < peer + 3e-3
 
     def peer():
         classifier = GaussianProcessClassifier(ConstantKernel() * RBF([1.0, 1.0]), copy_X_train=False)
@@ -94,12 +95,13 @@ def sampler(model, node, rows, do, draws=4000, block=50):
     both = torch.stack(worlds, 1)
     x = torch.cat([columns[name].features(both[..., k]) for k, name in enumerate(PARENTS)], -1)
     beliefs = [process.belief(x) for process in mechanism.posteriors]
+    widening = getattr(mechanism, "widening", 1)
     mean = torch.stack([belief.mean.float() for belief in beliefs], 1)  # (N,L,2,1)
-    loadings = torch.stack([belief.loadings[:, :, 0].float() for belief in beliefs], 1)  # (N,L,2,Z)
+    loadings = torch.stack([widening * belief.loadings[:, :, 0].float() for belief in beliefs], 1)  # (N,L,2,Z)
     observed = torch.tensor(rows[node].to_numpy(), device=device)
     process = mechanism.posteriors[0]
 
-    def race(f, y, _):
+    def race(f, y, *_):
         p = f.sigmoid_()
         p, q = (p / p.sum(1, keepdim=True)).unbind(2)
         at = torch.arange(len(y), device=device), y
@@ -109,21 +111,22 @@ def sampler(model, node, rows, do, draws=4000, block=50):
         times = clocks.addcmul_(p, first[:, None]).div_(q)
         return times == times.amin(1, keepdim=True), p[at]
 
-    def threshold(f, y, z):
-        moved = process.parameters.float()[:, None] + process.parameter_loadings.float() @ z[:, 0, 2:]
-        cuts = mechanism.likelihood.cutpoints(moved.transpose(0, 1)).transpose(0, 1)
-        edges = torch.nn.functional.pad(torch.special.ndtr(cuts - f[:, :, 0]), (0, 0, 1, 1))
+    def threshold(f, y, z, inputs):
+        moved = process.parameters[:, None] + process.parameter_loadings @ z[0, 0, 2:].double()
+        before, after = mechanism.likelihood.cutpoints_at(moved, inputs[:, None]).float().permute(1, 2, 0, 3)
+        edges = torch.nn.functional.pad(torch.special.ndtr(before - f[:, :, 0]), (0, 0, 1, 1))
         edges[:, -1], at = 1, torch.arange(len(y), device=device)
         lower, upper = edges[at, y], edges[at, y + 1]
         u = torch.lerp(lower, upper, torch.rand_like(lower))
-        level = (u[:, None] > torch.special.ndtr(cuts - f[:, :, 1])).sum(1, keepdim=True, dtype=torch.uint8)
+        level = (u[:, None] > torch.special.ndtr(after - f[:, :, 1])).sum(1, keepdim=True, dtype=torch.uint8)
         return level == torch.arange(3, device=device, dtype=torch.uint8)[:, None], upper - lower
 
     def run():
         parts = []
-        for mu, root, y in zip(mean.split(block), loadings.split(block), observed.split(block), strict=True):
+        for mu, root, y, inputs in zip(*(each.split(block) for each in (mean, loadings, observed, x)), strict=True):
             z = torch.randn(*root.shape[:2], root.shape[-1], draws, device=device)
-            won, weights = (race if node == "kind" else threshold)((root @ z).add_(mu), y, z)
+            z[1:, :, 2:] = z[0, :, 2:]  # a block's rows share each draw of the cutpoints
+            won, weights = (race if node == "kind" else threshold)((root @ z).add_(mu), y, z, inputs)
             parts.append((won * weights[:, None]).sum(-1) / weights.sum(-1, keepdim=True))
         return torch.cat(parts)
 
@@ -131,7 +134,7 @@ def sampler(model, node, rows, do, draws=4000, block=50):
 
 
 def against_sampling(node, shape, device):
-    """The product also reads the table, predicts, and returns bounds, credible intervals and errors."""
+    """The product also reads the table, predicts, and returns bounds, both intervals and errors."""
     model, (rows, _) = fit(sample(500, 0, shape)[0], device, node), sample(1000, 2, shape)
     do = {"x1": np.random.default_rng(3).uniform(-2, 2, len(rows))}
     exact = model.counterfactual(rows, do, draws=8192, seed=100)[node].probs
@@ -145,13 +148,61 @@ def against_sampling(node, shape, device):
     return Contest(lambda: model.counterfactual(rows, do), {"sampling": sampler(model, node, rows, do)}, check)
 
 
+def trial(n):
+    """Two covariates, a treatment, an ordinal mediator and a binary outcome."""
+    rng = np.random.default_rng(0)
+    x, z, t = *rng.normal(size=(2, n)), rng.integers(2, size=n)
+    m = np.digitize(x / 2 + t / 2 + (1 + t / 2) * rng.normal(size=n), [-0.5, 0.5])
+    table = pd.DataFrame({"x": x, "z": z, "t": t, "m": m, "y": np.sin(z) + m / 2 + rng.logistic(size=n) > 0})
+    roots = {"x": scm.Root(), "z": scm.Root(), "t": scm.Root([0, 1])}
+    return table, roots | {"m": scm.Ordinal(["x", "z", "t"]), "y": scm.Binary(["x", "z", "t", "m"])}
+
+
+def binary_against_scikit_learn(n, device):
+    from sklearn.gaussian_process import GaussianProcessClassifier
+    from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+
+    (table, nodes), (held_out, _) = trial(n), trial(5000)
+    parents, nodes["m"] = list(nodes["y"].parents), scm.Root([0, 1, 2], ordered=True)
+    truth = softmax(np.outer(np.sin(held_out["z"]) + held_out["m"] / 2, [0, 1]), 1)
+
+    def check(ours, theirs):
+        mine = log_loss(ours.observational(held_out)["y"].probs.numpy(force=True), truth)
+        peer = log_loss(theirs.predict_proba(held_out[parents]), truth)
+        note(f"log loss {mine:.5f}, scikit-learn's {peer:.5f}")
+        assert mine < peer + 0.01
+
+    def peer():
+        return GaussianProcessClassifier(ConstantKernel() * RBF([1.0] * 4)).fit(table[parents], table["y"])
+
+    return Contest(lambda: scm.CausalModel(nodes, device).fit(table), {"scikit-learn": peer}, check)
+
+
+def mediated(step, n, device):
+    """No peer. "average" includes the query."""
+    table, nodes = trial(n)
+    model = scm.CausalModel(nodes, device).fit(table[:2000])
+    steps = {
+        "fit": lambda: scm.CausalModel(nodes, device).fit(table),
+        "query": lambda: model.counterfactual(table, {"t": 1}),
+        "average": lambda: model.counterfactual(table, {"t": 1})["y"].average(),
+    }
+    return Contest(steps[step], {})
+
+
 CASES = {
     "gp fit, n = 500": partial(against_scikit_learn, 500, "waves"),
     "gp fit, n = 500, other data": partial(against_scikit_learn, 500, "ridges"),
     "gp fit, n = 2,000": partial(against_scikit_learn, 2000, "waves"),
+    "gp fit, n = 500, binary": partial(binary_against_scikit_learn, 500),
     "gp fit, n = 10,000": partial(large_fit, 10_000),
     "gp fit, n = 100,000": partial(large_fit, 100_000),
     "counterfactuals, 1,000 rows, nominal": partial(against_sampling, "kind", "waves"),
     "counterfactuals, 1,000 rows, nominal, other data": partial(against_sampling, "kind", "ridges"),
     "counterfactuals, 1,000 rows, ordinal": partial(against_sampling, "grade", "waves"),
+    **{
+        f"mediated trial, {step}, {n:,} rows": partial(mediated, step, n)
+        for step in ("fit", "query", "average")
+        for n in (200, 2000, 20_000)
+    },
 }

@@ -43,7 +43,12 @@ def save(path: PathLike, model: FittedGraph) -> None:
         for holder, key in (options, "levels"), (column, "labels"):
             if holder.get(key):
                 holder[key] = [_plain(label) for label in holder[key]]
-        entry: dict[str, Any] = {"name": name, "type": type(node).__name__.lower(), "options": options, "column": column}
+        entry: dict[str, Any] = {
+            "name": name,
+            "type": type(node).__name__.lower(),
+            "options": options,
+            "column": column,
+        }
         if not isinstance(node, Root):
             if isinstance(node.kernel, str):
                 entry["trend"] = model.mechanisms[name].posteriors[0].kernel.trend

@@ -27,7 +27,6 @@ MODULES = {
     for path in (ROOT / folder).rglob("*.py")
 }
 SHIPPED = [name for name in MODULES if name.startswith("cwtorch")]
-PENDING = set()
 
 
 @cache
@@ -67,18 +66,18 @@ def test_packages_import_one_way():
 
 def test_no_file_is_in_a_cycle():
     # `cwtorch` itself loads no name until it is used, so its files may read its version.
-    graph = {module: imports(module) for module in MODULES if module != "cwtorch" and module not in PENDING}
+    graph = {module: imports(module) for module in MODULES if module != "cwtorch"}
     assert set(graph) <= set(TopologicalSorter(graph).static_order())
 
 
 def test_only_the_command_line_knows_its_flags():
     library = [module for module in SHIPPED if not module.startswith("cwtorch.cli")]
     flagged = {module for module in library if re.search(r"(?<![\w-])--[a-z]{2}", " ".join(strings(module)))}
-    assert not flagged - PENDING
+    assert not flagged
 
 
 def test_no_modules_name_has_a_leading_underscore():
-    assert not {module for module in MODULES if re.search(r"\._(?!_)", module)} - PENDING
+    assert not {module for module in MODULES if re.search(r"\._(?!_)", module)}
 
 
 def test_one_module_uses_the_private_interfaces_of_torch_and_numba():

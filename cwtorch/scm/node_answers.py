@@ -105,7 +105,8 @@ def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeA
         credible, bounds = _admitting_no_change(credible, factual), hull(found.bounds, probs[..., None])
         # A coupling often attains an end. Rounding alone must not then put the estimate outside.
         bounds = bounds.where((bounds - found.bounds).abs() < 1e-9, found.bounds)
-        outer = outer_interval(found.ends, found.logs.softmax(-1), question.level).transpose(0, 1).clamp(0, 1)
+        # Both ends must hold at once, and a row has few draws in its tails, so each limit gets half the usual tail.
+        outer = outer_interval(found.ends, found.logs.softmax(-1), (1 + question.level) / 2).transpose(0, 1).clamp(0, 1)
         if not totals.model.is_restricted(name, question):
             outer = hull(outer, credible)
         common |= {"outer": _admitting_no_change(hull(outer, bounds), factual), "sharp": found.sharp}

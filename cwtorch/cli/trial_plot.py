@@ -41,5 +41,5 @@ def _draw_pair(row: SubFigure, report: TrialReport, comparison: ArmComparison) -
     right.plot(budgets, comparison.observed.confidence[:2], "_-", color="C1", markersize=14, label=label)
     if comparison.defined:
         budget_curve(laws[0], laws[1], analysis.payoff, analysis.relation, given=analysis.given).plot(right)
-    right.legend()
+    right.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), fontsize="small")
     row.suptitle(textwrap.fill(report.question(comparison), 100), parse_math=False)

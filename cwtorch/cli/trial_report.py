@@ -62,7 +62,10 @@ class TrialReport:
         if trial.weights is not None:
             words.append(f"Weighted by {printable(str(trial.weights.name))}, the units represent that population.")
         if trial.covariates is not None:
-            names = first_few(trial.covariates.columns, 12, show=printable)
+            kinds = trial.covariates.dtypes.items()
+            names = first_few(
+                [f"{name}{' (categories)' * (kind.kind != 'f')}" for name, kind in kinds], 12, show=printable
+            )
             words.append(f"Treatment cannot change the covariates: {names}.")
         if analysis.by_rows:
             many = "units" if trial.clusters is None else "clusters"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import combinations
 from typing import Any
 
@@ -18,6 +19,7 @@ from cwtorch.wording import first_few
 MAX_LEVELS = 1000
 MAX_ARMS = 20
 MISSING = -1
+_NUMBER_LIKE = r"[-+−$€£¥ ]*[0-9.,' ]+(?:[eE][+-]?[0-9]+)?[%$€£¥]?"
 _CONTROLS = {"control", "placebo", "untreated", "sham", "usual care", "no", "0"}
 
 
@@ -143,6 +145,8 @@ def _comparisons(
         return [arms[first], arms[second]], [(0, 1)]
     if len(arms) > MAX_ARMS:
         raise InputError(f"{found}, and the limit is {MAX_ARMS}. Choose two with --control and --treated.")
+    if len(arms) > 2:
+        _refuse_stray_arms(cells)
     places = range(len(names))
     if first is not None:
         pairs = [(names.index(first), k) for k in places if names[k] != first]
@@ -153,6 +157,19 @@ def _comparisons(
     else:
         pairs = list(combinations(places, 2))
     return [arms[name] for name in names], pairs
+
+
+def _refuse_stray_arms(cells: "pd.Series[str]") -> None:
+    """A slip of the pen must not pass for one more arm, which would take rows and a share of α from the others."""
+    names = _spellings(cells)
+    sizes = names.value_counts()
+    for name, size in zip(sizes.index, sizes, strict=True):
+        larger = list(sizes.index[sizes >= 10 * size])
+        if larger and (size < 3 or get_close_matches(name, larger, cutoff=0.75)):
+            raise InputError(
+                f"column {cells.name!r}, {tables.some_rows(cells[names == name])}: an arm this small may be a "
+                "mistake. Correct the cells, or choose two arms with --control and --treated."
+            )
 
 
 def _is_text(cells: "pd.Series[str]") -> bool:
@@ -171,9 +188,15 @@ def _covariate(units: pd.DataFrame, name: str) -> "tuple[Any, pd.Series[Any]]":
     try:
         return cells.name, pd.Series(tables.numbers(units, name), cells.index)
     except InputError:
-        if 2 * cells[present].str.fullmatch(r"[+\-−]?[\d.,' ]+(?:[eE][+-]?\d+)?").sum() > present.sum():
+        if 2 * cells[present].str.fullmatch(_NUMBER_LIKE).sum() > present.sum():
             raise
-    return cells.name, _spellings(cells).where(present)
+    categories = _spellings(cells).where(present)
+    if (distinct := categories.nunique()) > max(20, present.sum() / 2):
+        raise InputError(
+            f"column {cells.name!r} holds {distinct:,} different texts, as in {tables.some_rows(cells[present][:3])}, "
+            "which are too many for categories. Save it as plain numbers, or leave it out of --covariates."
+        )
+    return cells.name, categories
 
 
 def _clusters(units: pd.DataFrame, name: str) -> "pd.Series[str]":

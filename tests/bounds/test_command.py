@@ -119,6 +119,8 @@ def test_labels_stay_text_in_plots_and_terminals(cli, trial, tmp_path):
         (["1,1", "2,2"], [], "Say which is the control"),
         ([f"{k},{k % 2}" for k in range(21)], [], "--control and --treated"),
         ([f"{k},{k % 2}" for k in range(7)], ["--plot", "plot.png"], "at most 15 pairs"),
+        (["placebo,1", "drug,2"] * 50 + ["drug.,1"] * 4, [], "rows 102 ('drug.'), 103"),
+        (["0,1", "1,2"] * 50 + ["11,1"], [], "row 102 ('11'): an arm this small"),
         (["0,1", "1,2"], ["--covariates", "Y"], "'y' is the outcome"),
         (["0,1", "1,2"], ["--propensity", "0.5"], "only with --covariates"),
         (["0,1", "1,"], [], "two different arms"),
@@ -261,3 +263,11 @@ def test_bad_designs(cli, tmp_path, cell, options, message):
     table = pd.DataFrame({"arm": [0, 1, 1], "y": [0, 0, 1], "x": ["1", "2", cell]})
     code, out, err = cli("bounds", *saved(table, tmp_path), *options)
     assert (code, out) == (2, "") and message in err
+
+
+@pytest.mark.parametrize(
+    ("form", "message"), [("${:.0f}", "not a finite number"), ("{:.3f} kg", "too many for categories")]
+)
+def test_numbers_with_a_unit_do_not_pass_for_categories(cli, units, tmp_path, form, message):
+    code, _, err = cli("bounds", *saved(units.assign(x=units.x.map(form.format)), tmp_path), "--covariates", "x")
+    assert code == 2 and message in err

@@ -174,5 +174,7 @@ def plan(job: Job) -> Plan:
     warps = 4 if group == MOST_ROLES or not pieces else 4 * at_once // most
     tile = {"SPLITS": splits, "BM": group, "BP": PIXELS, "BR": at_once, "VECTOR": vector}
     options = {"rows": rows, "tiles": tiles, "CORES": cores, "FLAT": bool(flat), "num_warps": warps}
+    if cores.bfloat16 and prefetched and job.form.roles == "weights" and group == 16:
+        options["maxnreg"] = 168  # with no limit, ptxas spills to fit more programs
     programs = job.pairs * count // rows * triton.cdiv(rows, at_once) * splits * triton.cdiv(roles, group)
     return Plan(products, programs, splits, {**(flat or job).arguments, **tile, **options}, tile_cells=group * at_once)

@@ -20,7 +20,7 @@ from cwtorch_kernels.dispatch import strides
 from cwtorch_kernels.simd import LANES, Vector, call, repeat, shuffled
 
 View = tuple[int, ...]
-REGISTERS = 5
+REGISTERS = 4
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _NUMPY = {
     getattr(torch, name): np.dtype(name)
@@ -178,12 +178,12 @@ def fetch(context: Any, memory: Any, index: Any) -> Any:
         room = call(builder, "usub.sat", _I64, size, _I64(span - 1))
         with builder.if_else(builder.icmp_unsigned("<", values[1], room), likely=True) as (inside, edge):
             with inside:
-                whole = builder.load(pointer, align=1), builder.block
+                full = builder.load(pointer, align=1), builder.block
             with edge:
                 wide, mask = pointer.type.pointee, _within(builder, values[1], span, size)
                 part = call(builder, "masked.load", wide, pointer, _I32(1), mask, wide(None)), builder.block
         value = builder.phi(wide)
-        value.add_incoming(*whole)
+        value.add_incoming(*full)
         value.add_incoming(*part)
         return decoded(context, builder, memory, shuffled(builder, value, value, list(range(0, span, memory.step))))
 
@@ -230,8 +230,8 @@ def store(context: Any, memory: Any, index: Any, vector: Any, lanes: Any) -> Any
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer, value = _address(builder, values[0], values[1], vector.lanes), encoded(builder, memory, values[2])
-        with builder.if_else(builder.icmp_signed(">=", values[3], _I64(vector.lanes)), likely=True) as (whole, part):
-            with whole:
+        with builder.if_else(builder.icmp_signed(">=", values[3], _I64(vector.lanes)), likely=True) as (full, part):
+            with full:
                 builder.store(value, pointer, align=1)
             with part:
                 mask = _within(builder, _I64(0), vector.lanes, values[3])

@@ -1,5 +1,6 @@
 """Numba's compiler and its cache on disk, made safe against damaged files and against Ctrl-C."""
 
+import gc
 import hashlib
 import pickle
 import signal
@@ -99,9 +100,21 @@ def _interrupts_between_passes() -> Iterator[None]:
         held.on_start()
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes so many objects that full garbage collections would take a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`numba.njit`, kept on disk if there is a folder to write to."""
     dispatcher = numba.njit(**options)(function)
     internals.keep_on_disk(dispatcher, _CheckedFiles)
-    dispatcher.compile = _interrupts_between_passes()(dispatcher.compile)
+    dispatcher.compile = _without_collection()(_interrupts_between_passes()(dispatcher.compile))
     return dispatcher

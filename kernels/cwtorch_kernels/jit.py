@@ -49,15 +49,14 @@ def inlined(function: F) -> F:
 def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
     """Turn a function that builds a kernel around constants into one that gives it ready to launch, once.
 
-    The kernel's name covers the constants and the sources beside it, which it may inline.
+    The kernel's name covers the constants and the sources that it may inline.
     """
 
     @cache
     def build(*constants: object) -> Kernel:
         function = factory(*constants)
-        key = repr(constants) + digest(
-            Path(factory.__code__.co_filename).parent, "reference.py", "fields.py", "cpu*.py"
-        )
+        folder = Path(factory.__code__.co_filename).parent
+        key = repr(constants) + digest(folder, "reference.py", "fields.py", "cpu*.py", "../select/cpu_ranks.py")
         function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
         return kernel(function, **_NATIVE)
 

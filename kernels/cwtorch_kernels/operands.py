@@ -30,9 +30,9 @@ def addresses(tensors: Sequence[Tensor | None]) -> Addresses:
     return tuple([0 if each is None else each.data_ptr() for each in tensors])
 
 
-def lanes_for(working: torch.dtype, length: int) -> int:
-    """The lanes in which to stream rows of this length."""
-    return WIDE if working == torch.float32 and length >= WIDE else LANES
+def lanes_for(working: torch.dtype) -> int:
+    """The lanes in which to stream rows. Short rows take the same, since each choice is a kernel to compile."""
+    return WIDE if working == torch.float32 else LANES
 
 
 def column_step(tensor: Tensor) -> int:

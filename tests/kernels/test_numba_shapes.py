@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cwtorch_kernels.costs import cpu, op, reference
-from cwtorch_kernels.costs.cpu_routes import Bands
+from cwtorch_kernels.costs import cpu_setup, op, reference
+from cwtorch_kernels.costs.cpu_routes import Bands, stages
 from cwtorch_kernels.scope.op import KEEP_PIXELS, WEIGH_ROLES
 from cwtorch_kernels.select.op import Evidence, select_witness
 from cwtorch_kernels.select.reference import is_miniature
@@ -21,20 +21,19 @@ def framed(*shape):
     return frame[(slice(1, -1),) * len(shape)].uniform_()
 
 
-@given(
-    band=st.integers(0, 2),
-    height=st.integers(3, 400),
-    planes=st.integers(1, 5),
-    group=st.integers(1, 40),
-    step=st.sampled_from([2, 4, 16, 128]),
-)
-def test_a_sample_reads_its_share_of_a_band_and_no_row_twice(band, height, planes, group, step):
-    (sample,) = Bands(height, 3, 1, planes, group).segments(band, step)
-    rows = [(plane, y) for plane, top, bottom in sample for y in range(top, bottom)]
-    inside = range(band * height // 3, (band + 1) * height // 3)
-    assert len(set(rows)) == len(rows)
-    assert all(plane < planes and y in inside for plane, y in rows)
-    assert len(rows) == pytest.approx(max(planes * len(inside) / step, 1), rel=0.3, abs=0.5)
+@given(band=st.integers(0, 2), height=st.integers(3, 400), planes=st.integers(1, 5), pieces=st.integers(1, 3))
+def test_the_stages_of_a_search_read_their_share_of_a_band_and_no_row_twice(band, height, planes, pieces):
+    table, shares = stages(Bands(height, 3, pieces, planes))
+    ends = table[band * len(shares) :][: len(shares)].tolist()
+    every_row = [(plane, y) for plane in range(planes) for y in range(band * height // 3, (band + 1) * height // 3)]
+
+    def rows(first, end):
+        return [(plane, y) for plane, *cut, _ in table[first:end].view(-1, 4).tolist() for y in range(*cut)]
+
+    assert sorted(rows(*ends[-2:])) == every_row
+    for end, share in zip(ends[:-1], shares, strict=False):
+        sample = rows(ends[0], end)
+        assert len(sample) == len(set(sample) & set(every_row)) == round(share * planes * (height // 3))
 
 
 @settings(max_examples=40)
@@ -50,22 +49,21 @@ def test_a_cell_has_the_same_bits_however_it_is_reached(size, grid, block, tile)
     tensors = edited, witnesses, None, None, layout.members, layout.boxes, None, support, None
     constants = {"loss": "rmse", "levels": (1, 0, 0, 1), "grid": grid, "shifts": (), "check_range": True}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "PLANAR_BLOCK", block)
-        patch.setattr(cpu, "TILE", tile)
+        patch.setattr(cpu_setup, "PLANAR_BLOCK", block)
+        patch.setattr(cpu_setup, "TILE", tile)
 
         def run(op, *tensors, **more):
             return op.prepare("cpu", *tensors, **constants, **more)(*tensors)
 
         costs, alone = run(op.ROLE_COSTS, *tensors), run(op.ROLE_COSTS, edited[1:], witnesses[1:, 9:], *tensors[2:])
-        steps = torch.tensor([0, 1, 1, 1, 2, 8], dtype=torch.uint8)[torch.randint(6, costs.shape)]
-        table, probe = torch.full_like(costs, 7), torch.empty_like(costs)
-        run(op.REFINE_COSTS, *tensors, table, steps, probe_step=8)
-        run(op.REFINE_COSTS, *tensors, probe, None, probe_step=8)
-    torch.testing.assert_close(costs, reference.role_costs(*tensors, **constants))
+        edited[0] = witnesses[0, 4] * 0.9
+        near, decision = run(op.ROLE_COSTS, *tensors), {"threshold": 0.1, "exceptions": 0, "diagnostics": True}
+        searched = run(op.SEARCH_COSTS, *tensors, None, None, None, **decision)
+    torch.testing.assert_close(near, reference.role_costs(*tensors, **constants))
     assert torch.equal(alone, costs[1:, 9:])
-    assert torch.equal(table[steps < 2], torch.where(steps == 1, costs, 7)[steps < 2])
-    torch.testing.assert_close(table[steps == 8], probe[steps == 8])
-    assert ((table > 0) & (table < costs))[steps > 1].all()
+    assert torch.equal(searched[0, 4], near[0, 4])
+    assert ((searched > 0) & (searched <= near)).all()
+    assert (searched[0] < near[0]).any() or size[0] < 8 * grid[0]  # a few rows cost less to read than to search
 
 
 @settings(max_examples=40)

@@ -227,7 +227,7 @@ def _tone_kernel() -> Callable[..., None]:
                     weight = where(weight > 0, weight, 0)
                     store(weights, at, weight, LANES)
                     mass = mass + weight
-                whole = total(mass) + TINY
+                total_mass = total(mass) + TINY
                 for c in range(channels):
                     for at in range(_SYSTEM):
                         system[at] = 0.0
@@ -253,7 +253,7 @@ def _tone_kernel() -> Callable[..., None]:
                                 fma(after, along, upper),
                             )
                             on_lower, on_upper = fma(before, change, on_lower), fma(after, change, on_upper)
-                        at, stiff = (_ROW + 1) * k, STIFFNESS * whole
+                        at, stiff = (_ROW + 1) * k, STIFFNESS * total_mass
                         system[at] += total(lower) + stiff
                         system[at + 1] = system[at + _ROW] = total(both) - stiff
                         system[at + _ROW + 1] = total(upper) + stiff
@@ -263,7 +263,7 @@ def _tone_kernel() -> Callable[..., None]:
                         share = 0.0  # the two hats of a cell add up to 1, and the stiffness cancels
                         for j in range(6):
                             share += system[_ROW * k + j]
-                        shares[6 * (b * channels + c) + k] = share / whole
+                        shares[6 * (b * channels + c) + k] = share / total_mass
                         system[_ROW * k + k] += TINY
                     _solve(system)
                     for k in range(6):

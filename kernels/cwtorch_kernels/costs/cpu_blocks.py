@@ -38,9 +38,7 @@ class Form(NamedTuple):
     """What one compiled kernel holds constant. Flags are integers."""
 
     channels: int
-    """That are read together."""
-    planes: int
-    """That are read in turn. Memory streams fastest in its own order, so a grid takes stored channels one by one."""
+    """That are read together. Memory streams fastest in its own order, so a grid takes stored channels one by one."""
     sampler: int
     layout: int
     loss: int

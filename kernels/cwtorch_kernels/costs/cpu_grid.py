@@ -1,6 +1,6 @@
-"""The Numba kernel for every cost on a grid, or for a lower bound on each. `cpu_routes.py` says which rows it reads.
+"""The Numba kernel for every cost on a grid. `cpu_routes.py` says in which order it reads the rows.
 
-A piece's errors are summed down each column, and the column sums are then pooled cell by cell. `cpu_refine.py` adds in
+A piece's errors are summed down each column, and the column sums are then pooled cell by cell. `cpu_runs.py` adds in
 the same order, so a cell has the same bits from either kernel.
 """
 
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numba import int32
 
-from cwtorch_kernels.buffers import View, buffer, load, load_block, registers, store
+from cwtorch_kernels.buffers import View, buffer, load, load_block, prefetch, registers, store
 from cwtorch_kernels.costs.cpu_blocks import (
     INDICES,
     MAX,
+    STORED,
     Form,
     Pair,
     Plan,
@@ -41,9 +42,10 @@ def clear(memory: Any, start: int, stop: int, lanes: int, zero: Any) -> None:
 def add_rows(form: Form, pair: Pair, region: Any, plane: Any, slot: int, hints: Any, reach: Any) -> Any:
     """Add a region's errors to the column sums at `slot + x` of the plane. Give `reach`, raised to its farthest value.
 
-    `hints` is (turn, ahead, beyond): how far on to prefetch in the rows before `turn`, and in the others.
+    `hints` is (turn, ahead, beyond, next_edit): how far on to prefetch the witness in the rows before `turn` and in
+    the others; and the edit, unless that is 0.
     """
-    (top, bottom, left, right), (turn, ahead, beyond), lanes = region, hints, form.lanes
+    (top, bottom, left, right), (turn, ahead, beyond, next_edit), lanes = region, hints, form.lanes
     last, end = right - lanes if right > lanes else 0, form.vectors * lanes if form.vectors else right
     held = registers(plane)
     sums, origin = (held, 0) if form.vectors else (plane, slot)
@@ -53,6 +55,8 @@ def add_rows(form: Form, pair: Pair, region: Any, plane: Any, slot: int, hints: 
         x = left
         while x < end:
             inner = x + lanes < end
+            if form.sampler == STORED and next_edit:
+                prefetch(pair.edit[0], pair.edit[1] + y * pair.edit[3] + x * form.edit_step + next_edit)
             error, seen = errors_at(form, pair, y, x if inner else last, ahead if y < turn else beyond)
             store(sums, origin + x, join(form, load(sums, origin + x), error), lanes)
             reach, x = worse(reach, seen), x + lanes
@@ -69,9 +73,14 @@ def settle(plane: Any, slot: int, left: int, right: int, lanes: int) -> None:
 
 
 @inlined
-def pool(form: Form, scratch: Any, edges: Any, first: int, last: int, cells: int, pitch: int, at: int) -> None:
-    """Add `cells` cells to the sums from `at` on: those from column `first` to `last` in each row of the plane."""
-    (plane, partial, sums), column, slot = scratch, first, 0
+def pool(
+    form: Form, scratch: Any, edges: Any, first: int, last: int, cells: int, slot: int, pitch: int, at: int
+) -> None:
+    """Add `cells` cells to the sums from `at` on: those from column `first` to `last` in each row of the plane.
+
+    The first row is at `slot`.
+    """
+    (plane, partial, sums), column = scratch, first
     for group in range(0, cells, LANES):
         for k in range(cells - group if cells - group < LANES else LANES):
             x, right = edges[column], edges[column + 1]
@@ -90,14 +99,14 @@ def pool(form: Form, scratch: Any, edges: Any, first: int, last: int, cells: int
 
 @specialised
 def grid_kernel(form: Form, specs: Specs) -> Kernel:
-    """After the common nine addresses come the result, the columns' edges, the blocks and their segments."""
+    """After the common nine addresses come the result, the columns' edges, the blocks, their segments, and a list of
+    the pairs to read, or 0 for all."""
     opened, (table_spec, plane_spec, *_) = opener(specs), specs
     real = getattr(np, table_spec.split(":")[0])
 
     def grid_costs(
-        start: int, stop: int, scratch: View, plan: Plan, columns: int, block_count: int, share: float, at: Addresses
+        start: int, stop: int, scratch: View, plan: Plan, columns: int, block_count: int, at: Addresses
     ) -> None:
-        """Each cost is multiplied by `share`."""
         tensors, out, edges = opened(plan, at), buffer((at[9], 0), table_spec), buffer((at[10], 0), INDICES)
         blocks, route = buffer((at[11], 0), INDICES), buffer((at[12], 0), INDICES)
         plane, partial = buffer((scratch[0], 0), plane_spec), buffer((scratch[1], 0), plane_spec)
@@ -106,26 +115,28 @@ def grid_kernel(form: Form, specs: Specs) -> Kernel:
         padded = (roles + 2 * LANES - 1) // LANES * LANES
         while start < stop:
             b, first, last = next_tile(plan, start, stop)
+            b = buffer((at[13], 0), INDICES)[b] if at[13] else b
             clear(sums, 0, (last - first) * padded, LANES, zero)
             for block in range(0, BLOCK * block_count, BLOCK):
                 role, bands = blocks[block + 2] * columns, blocks[block + 3]
                 for k in range(last - first):
                     reach = splat_like(plane, zero)
+                    next_edit = plan.edit[1] if block_count == 1 and first + k == plan.count - 1 else 0
                     clear(plane, 0, bands * pitch, form.lanes, zero)
                     for entry in range(blocks[block], blocks[block + 1], SEGMENT):
                         pair = pair_of(form, plan, tensors, b, first + k, route[entry], zero)
                         region = route[entry + 1], route[entry + 2], 0, plan.width
-                        hints = route[entry + 4], route[entry + 5], route[entry + 6]
+                        hints = route[entry + 4], route[entry + 5], route[entry + 6], next_edit
                         reach = add_rows(form, pair, region, plane, route[entry + 3] * pitch, hints, reach)
                     for band in range(bands if plan.width < pitch else 0):
                         settle(plane, band * pitch, 0, plan.width, form.lanes)
                     marks[k] = out_of_range(form, reach, plan.levels[3]) | (marks[k] if block else 0)
-                    pool(form, (plane, partial, sums), edges, 0, columns, bands * columns, pitch, k * padded + role)
+                    pool(form, (plane, partial, sums), edges, 0, columns, bands * columns, 0, pitch, k * padded + role)
             for k in range(last - first):
                 for role in range(0, roles, LANES):
                     pooled = load(sums, k * padded + role)
-                    costs = finished(form, plan, tensors, b, first + k, role, pooled, share, marks[k])
-                    store(out, (start + k) * roles + role, costs, roles - role)
+                    costs = finished(form, plan, tensors, b, first + k, role, pooled, 1.0, marks[k])
+                    store(out, (b * plan.count + first + k) * roles + role, costs, roles - role)
             start += last - first
 
     return grid_costs

@@ -86,7 +86,7 @@ def _pool(form: Form, members: Any, found: Any, at: int, block: Any, zero: Any) 
     pooled, y = splat_like(block[0], zero), _next_row(found[at + 1], block[3])
     while y < lower:
         part, x = splat_like(block[0], zero), left
-        while not form.vectors and x + 4 * lanes <= right:
+        while x + 4 * lanes <= right:
             a = _share(form, members, block, role, y, x, right, False)
             b = _share(form, members, block, role, y, x + lanes, right, False)
             c = _share(form, members, block, role, y, x + 2 * lanes, right, False)
@@ -170,16 +170,16 @@ def regions_kernel(form: Form, specs: Specs, sparse: bool) -> Kernel:
                 scattered = labelled and covered > SCATTERED * (bottom - top) * width and not peaked
 
                 for k in range(last - first):
-                    cells, whole, step = (start + k) * roles, True, every
+                    cells, all_roles, step = (start + k) * roles, True, every
                     if sparse:
                         step, work = _demand(steps, cells, found, length)
                         if work == 0:
                             continue
-                        whole = scattered or 4 * work * step > 3 * 256 * (bottom - top) * width
+                        all_roles = scattered or 4 * work * step > 3 * 256 * (bottom - top) * width
                     pair, entry = pair_of(form, plan, tensors, b, first + k, 0, real(0)), 0
                     while entry < length:  # one region for all the roles, or one for each that is wanted
                         region, until = (top, bottom, 0, width), length
-                        if not whole:
+                        if not all_roles:
                             region = found[entry + 1], found[entry + 2], found[entry + 3], found[entry + 4]
                             until, step = entry + ENTRY, steps[cells + found[entry]]
                             if not step:

@@ -1,11 +1,12 @@
 """In which order the Numba kernels read a grid's rows, and what they prefetch meanwhile.
 
 A band of cells is cut into pieces, so that the edit's share stays in the cache. A segment is some rows of one plane:
-a whole piece, or a sample of the band for a lower bound. The kernels follow tables of segments that are made here.
+a whole piece, or part of a sample of the band. The kernels follow tables of segments that are made here.
 """
 
+import math
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from cwtorch_kernels.operands import Steps
 
-BLOCK, SEGMENT, CHOICE = 4, 7, 4
-"""Words in the entries of `route` and of `choices`."""
-POWERS = 8
-"""Steps are the powers of two in a byte."""
+BLOCK, SEGMENT, STAGE_SEGMENT = 4, 7, 4
+"""Words in the entries of `route` and of `stages`."""
+SHARES = (1 / 96, 1 / 48, 1 / 24, 1 / 12, 1 / 8, 1 / 6, 1 / 4, 1 / 3, 1 / 2)
+"""Of a band's rows: how many each stage of a search has read."""
 
 
 class Bands(NamedTuple):
@@ -26,32 +27,29 @@ class Bands(NamedTuple):
     pieces: int
     """Of each band."""
     planes: int
-    group: int
-    """The rows that a sample takes side by side, because memory gives them little slower than one."""
 
-    def segments(self, band: int, step: int) -> list[list[tuple[int, int, int]]]:
-        """Each piece's segments, as (plane, top, bottom). A sample is one piece, spread over the planes and rows."""
-        top = band * self.height // self.count
-        height = (band + 1) * self.height // self.count - top
-        if step == 1:
-            cuts = [top + piece * height // self.pieces for piece in range(self.pieces + 1)]
-            return [[(plane, *rows) for plane in range(self.planes)] for rows in pairwise(cuts)]
-        rows = max(round(self.planes * height / step), 1)
-        each = -(-rows // (self.planes * self.group))
-        groups, sample = min(each * self.planes, rows), []
-        for group in range(groups):
-            # Groups of one plane lie in slices of their own, so no row counts twice.
-            part, turn = divmod(group, self.planes)
-            first, last = top + part * height // each, top + (part + 1) * height // each
-            size = min((group + 1) * rows // groups - group * rows // groups, last - first)
-            middle = first + (2 * turn + 1) * (last - first) // (2 * min(self.planes, groups))
-            upper = min(max(middle - size // 2, first), last - size)
-            sample.append(((band + turn) % self.planes, upper, upper + size))
-        return [sample]
+    def rows(self, band: int) -> range:
+        return range(band * self.height // self.count, (band + 1) * self.height // self.count)
+
+    def segments(self, band: int) -> list[list[tuple[int, int, int]]]:
+        """Each piece's segments, as (plane, top, bottom)."""
+        rows = self.rows(band)
+        cuts = [rows.start + piece * len(rows) // self.pieces for piece in range(self.pieces + 1)]
+        return [[(plane, *cut) for plane in range(self.planes)] for cut in pairwise(cuts)]
+
+    def spread(self, band: int) -> list[tuple[int, int]]:
+        """Every (plane, row) of a band, in an order of which each beginning is spread over the planes and rows."""
+        rows, golden = self.rows(band), (math.sqrt(5) - 1) / 2
+        places = np.argsort(np.argsort((0.5 + golden * np.arange(len(rows))) % 1)).tolist()
+        return [
+            ((band + lap + turn) % self.planes, rows[place])
+            for lap in range(self.planes)
+            for turn, place in enumerate(places)
+        ]
 
 
 @lru_cache(256)
-def route(bands: Bands, step: int, together: int, lead: int, witness: Steps) -> tuple[Tensor, Tensor]:
+def route(bands: Bands, together: int, lead: int, witness: Steps) -> tuple[Tensor, Tensor]:
     """The blocks that every witness visits in turn, each of up to `together` bands or of one piece, and their segments.
 
     A block is (first segment, end of the last, first band, bands). A segment is (plane, top, bottom, band in its block,
@@ -60,7 +58,7 @@ def route(bands: Bands, step: int, together: int, lead: int, witness: Steps) -> 
     """
     blocks, found = [], []  # type: ignore[var-annotated]
     for first in range(0, bands.count, together):
-        members = [bands.segments(band, step) for band in range(first, min(first + together, bands.count))]
+        members = [bands.segments(band) for band in range(first, min(first + together, bands.count))]
         for piece in zip(*members, strict=True):
             listed = sorted(
                 (*segment, band, len(blocks)) for band, segments in enumerate(piece) for segment in segments
@@ -84,13 +82,26 @@ def route(bands: Bands, step: int, together: int, lead: int, witness: Steps) -> 
 
 
 @lru_cache(256)
-def choices(bands: Bands) -> Tensor:
-    """Where the segments of each band and power of two begin, followed by those: (plane, top, bottom, ends a piece)."""
-    starts, found = [], []  # type: ignore[var-annotated]
+def stages(bands: Bands) -> tuple[Tensor, tuple[float, ...]]:
+    """The segments that each stage of a search adds to a band's sample, and the share that each stage has then read.
+
+    Stage 0 has read nothing, and the last reads all the pieces afresh. The table begins with where the segments of
+    each band and stage end. A segment is (plane, top, bottom, whether it ends a piece).
+    """
+    total = bands.planes * (bands.height // bands.count)
+    sizes = sorted({0, *(max(round(share * total), 1) for share in SHARES)})
+    ends, found = [], []  # type: ignore[var-annotated]
     for band in range(bands.count):
-        for power in range(POWERS):
-            starts.append(len(found))
-            for piece in bands.segments(band, 1 << power):
-                found += [(*segment, segment is piece[-1]) for segment in piece]
-    offsets = len(starts) + 1 + CHOICE * np.array([*starts, len(found)])
-    return torch.from_numpy(np.concatenate([offsets, np.ravel(found)]).astype(np.int64))
+        order = bands.spread(band)
+        ends.append(len(found))
+        for before, size in pairwise(sizes):
+            rows = sorted(order[before:size])
+            for (plane, offset), adjacent in groupby(enumerate(rows), lambda each: (each[1][0], each[1][1] - each[0])):
+                places = [place for place, _ in adjacent]
+                found.append((plane, offset + places[0], offset + places[-1] + 1, False))
+            ends.append(len(found))
+        for piece in bands.segments(band):
+            found += [(*segment, segment is piece[-1]) for segment in piece]
+        ends.append(len(found))
+    table = np.concatenate([len(ends) + STAGE_SEGMENT * np.array(ends), np.ravel(found)]).astype(np.int64)
+    return torch.from_numpy(table), (*(size / total for size in sizes), 1.0)

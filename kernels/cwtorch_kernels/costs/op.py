@@ -28,6 +28,7 @@ def _allocate_gradients(edited: Tensor, witnesses: Tensor, *_: Any, **constants:
 
 ROLE_COSTS = Op(reference.role_costs, _allocate_costs)
 REFINE_COSTS = Op(reference.refine_costs, lambda *_, **__: None, mutates=["table"])
+SEARCH_COSTS = Op(reference.search_costs, _allocate_costs)
 WORST_PIXELS = Op(reference.worst_pixels, lambda *tensors, **_: _allocate_costs(*tensors).long())
 COST_GRADIENTS = Op(reference.cost_gradients, _allocate_gradients, fields=Gradients)
 
@@ -50,6 +51,28 @@ def repeat_role_costs(comparison: Comparison, launches: Launches) -> Callable[[T
     """`role_costs` again, as `launches` has it, as a function of only the edits and the witnesses' images."""
     launch, fixed = launches[ROLE_COSTS], flattened(comparison)[0][2:]
     return lambda edited, images: launch(edited, images, *fixed)
+
+
+def search_costs(
+    comparison: Comparison,
+    *,
+    allowed: Tensor | None,
+    threshold: float,
+    exceptions: int,
+    diagnostics: bool,
+    launches: Launches | None = None,
+) -> Tensor:
+    """Costs (B,Q,M), or lower bounds where those suffice for a selection with these arguments."""
+    (tensors, constants), scope = flattened(comparison), comparison.scope
+    return SEARCH_COSTS(
+        *(*tensors, scope.pixels, scope.least_pixels, allowed),
+        **constants,
+        check_range=comparison.check_range,
+        threshold=threshold,
+        exceptions=exceptions,
+        diagnostics=diagnostics,
+        launches=launches,
+    )
 
 
 def probe_costs(comparison: Comparison, *, step: int, launches: Launches | None = None) -> Tensor:

@@ -197,6 +197,38 @@ def refine_costs(
         table.copy_(torch.where(steps == step, costs, table))
 
 
+def search_costs(
+    edited: Tensor,
+    witnesses: Tensor,
+    warps: Tensor | None,
+    known: Tensor | None,
+    members: Tensor,
+    boxes: Tensor,
+    keep: Tensor | None,
+    support: Tensor,
+    scales: Tensor | None,
+    pixels: Tensor | None,
+    least_pixels: Tensor | None,
+    allowed: Tensor | None,
+    *,
+    loss: str,
+    levels: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+    check_range: bool,
+    threshold: float,
+    exceptions: int,
+    diagnostics: bool,
+) -> Tensor:
+    """A table (B,Q,M) from which a selection with these arguments gives what it gives from `role_costs`, bit for bit.
+
+    Only the certificate may differ. A kernel may leave a lower bound in place of any cost that the selection does not
+    need, and checks the range of only the values that it reads. Without `pixels`, all roles are active.
+    """
+    given = edited, witnesses, warps, known, members, boxes, keep, support, scales
+    return role_costs(*given, loss=loss, levels=levels, grid=grid, shifts=shifts, check_range=check_range)
+
+
 def worst_pixels(
     edited: Tensor,
     witnesses: Tensor,

@@ -14,12 +14,11 @@ from cwtorch_kernels.buffers import View, buffer, empty, fetch, load, spec, stor
 from cwtorch_kernels.jit import Kernel, Launch, inlined, specialised
 from cwtorch_kernels.operands import Addresses, Steps, addresses, lanes_for, reading, steps
 from cwtorch_kernels.prune.reference import ALIKE, CAUTION, POWERS, Round
-from cwtorch_kernels.select.cpu_ranks import FLAGS, INDICES, active_roles, audited_pixels, largest
+from cwtorch_kernels.select.cpu_ranks import FLAGS, INDICES, active_roles, audited_pixels, ranked
 from cwtorch_kernels.simd import (
     absolute,
     bits,
     count,
-    greatest,
     lane,
     maximum,
     minimum,
@@ -52,15 +51,6 @@ class Settings(NamedTuple):
     pixels: Steps
     least_pixels: Steps
     allowed: Steps
-
-
-@inlined
-def _ranked(values: Any, size: int, lanes: int, rank: int, zero: Any) -> Any:
-    """The `rank`-th largest of `size` values that are padded with zeros."""
-    top = splat_like(values, zero)
-    for role in range(0, size, lanes):
-        top = maximum(top, load(values, role))
-    return largest(values, size, lanes, rank, greatest(top))
 
 
 @inlined
@@ -145,15 +135,15 @@ def _kernel(reals: str, step_spec: str, support_spec: str) -> Kernel:
                 states[q] = 0 if broken else SOUND | (ASKED if asked else 0) | (0 if partial else TRUSTED)
                 surely_over[q], likely_over[q] = sure, probable
                 if not (broken or negative):
-                    proved[q] = _ranked(bounds, pitch, lanes, rank, zero)
-                    likely[q] = _ranked(estimates, pitch, lanes, rank, zero) if partial and not last else proved[q]
+                    proved[q] = ranked(bounds, 0, pitch, lanes, rank)
+                    likely[q] = ranked(estimates, 0, pitch, lanes, rank) if partial and not last else proved[q]
                 else:
                     proved[q] = likely[q] = infinity
 
             bar, leader = _leader(likely, states, SOUND | trust, witnesses, infinity)
             asked_bar, asked_leader = _leader(likely, states, ASKED | trust, witnesses, infinity)
             fewest, repairer = _leader(likely_over, states, ASKED | trust, witnesses, infinity)
-            local = _ranked(floors, pitch, lanes, rank, zero) if given.diagnostics and not negative else infinity
+            local = ranked(floors, 0, pitch, lanes, rank) if given.diagnostics and not negative else infinity
 
             for q in range(witnesses):
                 bounds = buffer((scratch[8] + q * pitch * itemsize, 0), reals)
@@ -162,25 +152,25 @@ def _kernel(reals: str, step_spec: str, support_spec: str) -> Kernel:
                 rival = sound and (proved[q] <= bar if q <= leader else proved[q] < bar)
                 asked_rival = asked and (proved[q] <= asked_bar if q <= asked_leader else proved[q] < asked_bar)
                 repair_rival = given.diagnostics and asked and surely_over[q] < fewest
-                whole = rival or asked_rival or repair_rival
+                in_full = rival or asked_rival or repair_rival
                 grade_bar, cutoff = asked_bar if asked_rival else bar if rival else real(-1), infinity
                 if not last:
-                    whole = (
+                    in_full = (
                         (sound and q == leader)
                         or (asked and q == asked_leader)
                         or (given.diagnostics and asked and q == repairer)
                     )
-                    if sound and not whole and likely[q] < ALIKE * bar:
-                        whole = likely[q] * roles < ALIKE * _sum(estimates, pitch, lanes, zero)
-                    if repair_rival and not (whole or negative):
-                        cutoff = _ranked(estimates, pitch, lanes, int(fewest), zero)
+                    if sound and not in_full and likely[q] < ALIKE * bar:
+                        in_full = likely[q] * roles < ALIKE * _sum(estimates, pitch, lanes, zero)
+                    if repair_rival and not (in_full or negative):
+                        cutoff = ranked(estimates, 0, pitch, lanes, int(fewest))
                 for role in range(0, pitch, lanes):
                     bound, estimate, floor = load(bounds, role), load(estimates, role), load(floors, role)
                     before = fetch(read, cells + role) if at[1] else splat_like(table, real(given.probe_step))
-                    step, ceiling = splat_like(table, real(whole)), load(ceilings, role)
+                    step, ceiling = splat_like(table, real(in_full)), load(ceilings, role)
                     if last:
                         step = where((ceiling > local) & (bound < ceiling), 1, step)
-                    elif not whole:
+                    elif not in_full:
                         bars = where(estimate >= likely[q], splat_like(table, grade_bar), -1)
                         bars = where(estimate >= cutoff, maximum(bars, threshold), bars)
                         bars = where((floor >= local) & (ceiling < infinity), maximum(bars, floor), bars)
@@ -200,7 +190,7 @@ def prepare_plan_round(
     *tensors: Any, loss: str, probe_step: int, threshold: float, exceptions: int, diagnostics: bool, last: bool
 ) -> Callable[..., Round]:
     table, _, support, pixels, least_pixels, allowed = tensors
-    shape, working, lanes = table.shape, table.dtype, lanes_for(table.dtype, table.shape[2])
+    shape, working, lanes = table.shape, table.dtype, lanes_for(table.dtype)
     (pairs, witnesses, roles), pitch = shape, -(-shape[2] // lanes) * lanes
     settings = Settings(
         count=witnesses,

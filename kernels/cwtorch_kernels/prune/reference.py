@@ -71,7 +71,7 @@ def plan_round(
     estimates = bounds * read ** (1 / POWERS[loss])
     # The last round trusts only witnesses that were read in full.
     trusted = exact.all(2) if last else sound
-    whole, bars = (
+    in_full, bars = (
         torch.zeros_like(sound),
         torch.full_like(table, -1),
     )  # witnesses to read in full; what cells must exceed
@@ -81,19 +81,19 @@ def plan_round(
     for among in (sound, asked):
         bar, leader = _first_least(likely, among & trusted)
         rivals = among & torch.where(order <= leader, proved <= bar, proved < bar)
-        whole = whole | (rivals if last else among & (order == leader))
+        in_full = in_full | (rivals if last else among & (order == leader))
         chosen = rivals[:, :, None] & _largest(estimates, exceptions + 1)
         bars = torch.where(chosen, bars.maximum(bar[:, :, None]), bars)
 
     if not last:
-        whole = whole | (sound & (likely < ALIKE * estimates.mean(2).minimum(_first_least(likely, sound)[0])))
+        in_full = in_full | (sound & (likely < ALIKE * estimates.mean(2).minimum(_first_least(likely, sound)[0])))
 
     alone = torch.zeros_like(exact)  # single cells to read in full
     if diagnostics:
         # The repair number: every rival needs as many cells above the threshold as the leader has.
         fewest, leader = _first_least((estimates > threshold).sum(2).to(table.dtype), asked & trusted)
         rivals = asked & ((bounds > threshold).sum(2) < fewest)
-        whole = whole | (rivals if last else asked & (order == leader))
+        in_full = in_full | (rivals if last else asked & (order == leader))
         chosen = rivals[:, :, None] & _largest(estimates, fewest.clamp(max=table.shape[2]).long()[:, :, None])
         bars = torch.where(chosen, bars.clamp(min=threshold), bars)
 
@@ -109,7 +109,7 @@ def plan_round(
 
     steps = ((estimates / bars) ** POWERS[loss] / CAUTION).nan_to_num(1).clamp(min=1).log2().floor().exp2()
     steps = torch.where((bounds <= bars) & (not last), steps.minimum(read // 2), 0)
-    steps = torch.where(whole[:, :, None] | alone, 1, steps)
+    steps = torch.where(in_full[:, :, None] | alone, 1, steps)
     steps = torch.where(exact | bounds.isinf() | (finite & (table < 0)).any((1, 2), keepdim=True), 0, steps).byte()
     return Round(steps, torch.where(steps > 0, steps, read))
 

@@ -52,26 +52,26 @@ def _known(known: Any, first: int, y: int, left: int, right: int) -> Any:
 @inlined
 def _count(box: Any, known: Any, first: int, words: Any, pitch: int) -> Any:
     """The kept pixels of a box. The warp's known columns begin at `first`, which is -1 if it knows all."""
-    (top, bottom, left, right), whole = box, 0
+    (top, bottom, left, right), kept = box, 0
     if first < 0 and left >> 6 == right >> 6:
         inside = (1 << (right & 63)) - (1 << (left & 63))
         for y in range(top, bottom):
-            whole += ones(words[y * pitch + 2 * (left >> 6)] & inside)
-        return whole
+            kept += ones(words[y * pitch + 2 * (left >> 6)] & inside)
+        return kept
     for y in range(top, bottom):
         begin, end = _known(known, first, y, left, right)
         if pitch == 2:
-            whole += ones(words[2 * y] & ((1 << end) - (1 << begin)))
+            kept += ones(words[2 * y] & ((1 << end) - (1 << begin)))
         else:
-            whole += _left_of(words, y * pitch, end) - _left_of(words, y * pitch, begin)
-    return whole
+            kept += _left_of(words, y * pitch, end) - _left_of(words, y * pitch, begin)
+    return kept
 
 
 @inlined
 def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: Any, keep: Any, zero: Any) -> Any:
     """A role's kept pixels, and its weight on them. `border` is (known, the warp's offset there, or -1 for none)."""
     (known, first), (words, pitch), (memory, origin, row), (flags, flags_at, flag_row) = border, packed, members, keep
-    whole, weight = _count(box, known, first, words, pitch) if layout == GRID else 0, 0.0
+    kept, weight = _count(box, known, first, words, pitch) if layout == GRID else 0, 0.0
     for y in range(box[0], box[0] if layout == GRID else box[1]):
         left, right = _known(known, first, y, box[2], box[3])
         summed = splat_like(memory, zero)
@@ -79,9 +79,9 @@ def _weigh(layout: int, role: int, box: Any, border: Any, packed: Any, members: 
             member = fetch(memory, origin + y * row + x)
             live = (ramp_like(memory, int32(x)) < right) & (member == role if layout == LABELS else member > 0)
             live = live & (fetch(flags, flags_at + y * flag_row + x) != 0) if flags_at >= 0 else live
-            summed, whole = summed + where(live, member, 0), whole + count(live)
+            summed, kept = summed + where(live, member, 0), kept + count(live)
         weight += total(summed)
-    return float(whole), weight if layout == WEIGHTS else float(whole)
+    return float(kept), weight if layout == WEIGHTS else float(kept)
 
 
 @inlined
@@ -128,17 +128,20 @@ def _kernel(layout: int, real_spec: str, member_spec: str) -> Kernel:
                                 weight = sums[own + 5 + 2 * other]
                                 support[(b * warps + other) * roles + entry] = least if 0 < weight < least else weight
                             break
-                        first, warped, whole = 2 * q * height if at[4] else -1, own + 4 + 2 * q, own + 2 * masked
+                        first, warped, unwarped = 2 * q * height if at[4] else -1, own + 4 + 2 * q, own + 2 * masked
                         if first >= 0 and (sums[warped] == sums[own] if masked else _covers(known, first, box)):
-                            seen, weight = sums[whole], sums[whole + 1]
-                        elif first >= 0 and masked and sums[whole] == sums[own]:
+                            seen, weight = sums[unwarped], sums[unwarped + 1]
+                        elif first >= 0 and masked and sums[unwarped] == sums[own]:
                             seen, weight = sums[warped], sums[warped + 1]
-                        elif first >= 0 and sums[whole] == 0:
+                        elif first >= 0 and sums[unwarped] == 0:
                             seen = weight = 0.0
                         else:
                             seen, weight = _weigh(kind, entry, box, (known, first), (words, pitch), members, keep, zero)
                         if q < 0 or not masked:
-                            sums[whole if q < 0 else warped], sums[(whole if q < 0 else warped) + 1] = seen, weight
+                            sums[unwarped if q < 0 else warped], sums[(unwarped if q < 0 else warped) + 1] = (
+                                seen,
+                                weight,
+                            )
                         elif entry < roles:
                             support[(b * warps + q) * roles + entry] = least if 0 < weight < least else weight
                         else:

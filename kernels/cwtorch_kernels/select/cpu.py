@@ -71,7 +71,7 @@ def prepare_select_witness(
 ) -> Callable[..., Packed]:
     costs, support, pixels, least_pixels, allowed, _, source, totals, _ = tensors
     (pairs, count, roles), packing = costs.shape, Packing(costs, diagnostics=diagnostics, locate=locate)
-    offsets, lanes = Offsets(*(packing.fields[name].offset for name in Offsets._fields)), lanes_for(costs.dtype, roles)
+    offsets, lanes = Offsets(*(packing.fields[name].offset for name in Offsets._fields)), lanes_for(costs.dtype)
     table = Table(
         count=count,
         roles=roles,
@@ -79,6 +79,7 @@ def prepare_select_witness(
         bands=0 if pixels is None else pixels.shape[2],
         area=area,
         threshold=float(threshold),
+        diagnostics=diagnostics,
         locate=locate,
         screened=source is not None,
         costs=steps(costs),
@@ -87,9 +88,8 @@ def prepare_select_witness(
         least_pixels=steps(least_pixels),
         allowed=steps(allowed, 2),
     )
-    scoped = support is not None or pixels is not None
     support_spec = spec(costs.dtype if support is None else support.dtype, lanes=lanes)
-    kernel = select_kernel(spec(costs.dtype, lanes=lanes), support_spec, diagnostics, exceptions == 0, scoped)
+    kernel = select_kernel(spec(costs.dtype, lanes=lanes), support_spec)
     run = Launch(kernel, pairs, 2 * pairs * count * (roles + 64), (roles + lanes, roles + lanes, count))
     find_miniatures = None if source is None else prepare_miniatures(source, *miniature)
     add = None if totals is None else Launch(_totals_kernel(spec(costs.dtype)), 1, 0)

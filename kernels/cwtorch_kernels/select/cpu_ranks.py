@@ -12,8 +12,8 @@ FLAGS, INDICES = "uint8:int64:1", "int64:int64:1"
 
 
 @inlined
-def largest(values: Any, size: int, lanes: int, rank: int, high: Any) -> Any:
-    """The `rank`-th largest of `size` non-negative values, padded with zeros, whose maximum is `high`.
+def largest(values: Any, first: int, size: int, lanes: int, rank: int, high: Any) -> Any:
+    """The `rank`-th largest of `size` non-negative values from `first` on, padded with zeros, whose maximum is `high`.
 
     Near the top it peels off one value a pass. Elsewhere it bisects on the bit patterns, so that the number of
     passes is bounded by the width of the type, whatever the rank.
@@ -23,7 +23,7 @@ def largest(values: Any, size: int, lanes: int, rank: int, high: Any) -> Any:
     while rank > above + 1 and low < high:
         pivot = high if rank - above <= LANES else between(low, high)
         reached, under, over = 0, splat_like(values, zero), splat_like(values, high)
-        for at in range(0, size, lanes):
+        for at in range(first, first + size, lanes):
             value = load(values, at)
             reached += count(value >= pivot)
             under = maximum(under, where(value >= pivot, 0, value))
@@ -35,6 +35,15 @@ def largest(values: Any, size: int, lanes: int, rank: int, high: Any) -> Any:
         else:
             high, above = greatest(under), reached
     return high
+
+
+@inlined
+def ranked(values: Any, first: int, size: int, lanes: int, rank: int) -> Any:
+    """`largest`, where the maximum is not known."""
+    top = load(values, first)
+    for at in range(first + lanes, first + size, lanes):
+        top = maximum(top, load(values, at))
+    return largest(values, first, size, lanes, rank, greatest(top))
 
 
 @inlined

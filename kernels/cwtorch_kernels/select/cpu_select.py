@@ -52,6 +52,7 @@ class Table(NamedTuple):
     bands: int
     area: int
     threshold: float
+    diagnostics: bool
     locate: bool
     screened: bool
     """Whether the reasons' place holds flags on the miniatures."""
@@ -105,8 +106,7 @@ def _holder(row: Any, lanes: int, value: Any) -> int:
 
 
 @specialised
-def select_kernel(reals: str, support_spec: str, diagnostics: bool, strict: bool, scoped: bool) -> Kernel:
-    """`strict` is for no exceptions, where a witness's grade is its largest cost; `scoped` for support or pixels."""
+def select_kernel(reals: str, support_spec: str) -> Kernel:
     real, lanes = getattr(np, reals.split(":")[0]), int(reals.split(":")[3])
 
     def select(start: int, stop: int, scratch: View, given: Table, to: Offsets, at: Addresses, out: int) -> None:
@@ -118,7 +118,8 @@ def select_kernel(reals: str, support_spec: str, diagnostics: bool, strict: bool
         copy, floor = buffer((scratch[0], 0), reals), buffer((scratch[1], 0), reals)
         parts, reasons = buffer((scratch[2], 0), INDICES), buffer((out + to.reason, 0), FLAGS)
         proof, blocked = buffer((out + to.certificate, 0), FLAGS), buffer((out + to.blocked, 0), FLAGS)
-        supported, counted = scoped and at[1] != 0, scoped and at[2] != 0
+        supported, counted, diagnostics = at[1] != 0, at[2] != 0, given.diagnostics
+        scoped, strict = supported or counted, rank == 1  # with no exceptions, a witness's grade is its largest cost
         for role in range(start * roles, stop * roles):
             proof[role] = 0
 
@@ -161,7 +162,7 @@ def select_kernel(reals: str, support_spec: str, diagnostics: bool, strict: bool
                         continue
                     for role in range(0, roles, lanes):
                         store(copy, role, _costs(row, role), lanes)
-                    tolerant = largest(copy, roles, lanes, rank, tolerant)
+                    tolerant = largest(copy, 0, roles, lanes, rank, tolerant)
                 witness, grade = q if tolerant < grade else witness, tolerant if tolerant < grade else grade
                 if asked:
                     choice = q if tolerant < requested else choice
@@ -190,7 +191,7 @@ def select_kernel(reals: str, support_spec: str, diagnostics: bool, strict: bool
                     proof[b * roles + parts[q]] = 1
                 elif parts[q] == SOUND and solved:
                     row = table, b * c[1] + q * c[2], support, b * s[1] + q * s[2] if supported else -1, roles
-                    _mark(row, lanes, requested, 1 if strict else rank, proof, b * roles)
+                    _mark(row, lanes, requested, rank, proof, b * roles)
 
             for k in range(2 if given.locate else 0):
                 q, value, cells = (choice, requested, to.requested_cell) if k else (witness, grade, to.cell)
@@ -203,9 +204,7 @@ def select_kernel(reals: str, support_spec: str, diagnostics: bool, strict: bool
                 for role in range(0, roles, lanes):
                     top = maximum(top, load(floor, role))
                     store(blocked, b * roles + role, _costs(row, role) > limit, (stop - b) * roles - role)
-                local = (
-                    largest(floor, roles, lanes, 1 if strict else rank, greatest(top)) if reason == VALID else infinity
-                )
+                local = largest(floor, 0, roles, lanes, rank, greatest(top)) if reason == VALID else infinity
                 buffer((out + to.local, 0), reals)[b] = local
                 buffer((out + to.repair, 0), INDICES)[b] = repair
 

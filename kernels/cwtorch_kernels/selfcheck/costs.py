@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from cwtorch_kernels.costs import op, reference
 from cwtorch_kernels.inputs import Comparison, Layout, Levels, Scope, Witnesses
 from cwtorch_kernels.scope.op import KEEP_PIXELS, WEIGH_ROLES
+from cwtorch_kernels.select.reference import select_witness
 from cwtorch_kernels.selfcheck.problem import Problem, Rand, some_roles
 
 BYTE, HALF, BRAIN, SINGLE, DOUBLE = torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -25,7 +26,8 @@ class Case(NamedTuple):
     dtypes: tuple[torch.dtype, torch.dtype]
     shape: tuple[int, int, int]
     extras: str = ""
-    """Any of "free", "borders", "channels-last", "scales", "shared" (roles), "unit" (range), "pruned" and "forward"."""
+    """Any of "free", "borders", "channels-last", "scales", "shared" (roles), "unit" (range), "pruned", "searched" and
+    "forward"."""
     grid: tuple[int, int] = (2, 3)
     witnesses: int = 3
 
@@ -36,7 +38,7 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("grid", "stored", "rmse", (SINGLE, SINGLE), (3, 37, 160), "pruned"),
+    Case("grid", "stored", "rmse", (SINGLE, SINGLE), (3, 37, 160), "pruned searched"),
     Case("grid", "warped", "rmse", (SINGLE, SINGLE), (1, 28, 28), "free borders", grid=(4, 4)),
     Case("grid", "shifted", "max", (BYTE, BYTE), (1, 18, 64), "borders pruned"),
     Case("grid", "window", "rmse", (SINGLE, SINGLE), (3, 6, 64), "borders scales", grid=(1, 2), witnesses=9),
@@ -94,6 +96,22 @@ def _pruned(case: Case, comparison: Comparison, rand: Rand) -> Problem:
     return Problem(f"some costs: {case.name}", op.REFINE_COSTS, tensors, constants, changes=(9,), view=allowed)
 
 
+def _searched(case: Case, comparison: Comparison) -> Problem:
+    """With a first edit that a witness explains, so that most of its cells are skipped."""
+    edited, allowed = comparison.edited.clone(), torch.arange(case.witnesses)[None] > 0
+    edited[0] = 0.95 * comparison.witnesses.images[0, 1]
+    tensors, constants = op.flattened(comparison._replace(edited=edited))
+    decision: dict[str, Any] = {"threshold": 0.1, "exceptions": 0, "diagnostics": True}
+
+    def decided(results: list[Tensor]) -> list[Tensor]:
+        given: tuple[Any, ...] = results[0][:1], None, None, None, allowed, None, None, None, None
+        found = select_witness(*given, **decision, locate=False, area=1, miniature=())
+        return [found.grade, found.witness, found.requested, found.local, found.repair, found.blocked]
+
+    constants = {**constants, **decision, "check_range": True}
+    return Problem(f"search: {case.name}", op.SEARCH_COSTS, (*tensors, None, None, allowed), constants, view=decided)
+
+
 def _range(case: Case, dtype: torch.dtype) -> tuple[float, float]:
     """Its low end and its span."""
     return (0.0, 255.0) if dtype == BYTE else (0.0, 1.0) if "unit" in case.extras else (-1.0, 2.0)
@@ -148,6 +166,8 @@ def problems_of(case: Case, rand: Rand) -> Iterator[Problem]:
     )
     if "pruned" in case.extras:
         yield _pruned(case, comparison, rand)
+    if "searched" in case.extras:
+        yield _searched(case, comparison)
     if case.loss == "max":
         constants.pop("loss")
         yield Problem(f"worst pixels: {case.name}", op.WORST_PIXELS, inputs[:-1], constants)

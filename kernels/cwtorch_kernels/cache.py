@@ -114,7 +114,7 @@ def _without_collection() -> Iterator[None]:
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`numba.njit`, kept on disk if there is a folder to write to."""
-    dispatcher = numba.njit(**options)(function)
+    dispatcher = internals.ignore_literals(numba.njit(**options)(function))
     internals.keep_on_disk(dispatcher, _CheckedFiles)
     dispatcher.compile = _without_collection()(_interrupts_between_passes()(dispatcher.compile))
     return dispatcher

@@ -153,6 +153,23 @@ def target() -> tuple[str, str]:
     return triple, features
 
 
+def ignore_literals(dispatcher: Any) -> Any:
+    """Have calls from other Numba functions share one compilation, which Numba would repeat for each constant.
+
+    It does so even for a variable that only starts as a constant. LLVM folds constants all the same.
+    """
+    from numba import types
+
+    def plain(kind: Any) -> Any:
+        if type(kind) in (types.Tuple, types.UniTuple):
+            return types.Tuple([plain(each) for each in kind])
+        return kind.literal_type if isinstance(kind, types.IntegerLiteral | types.BooleanLiteral) else kind
+
+    if template := getattr(dispatcher, "get_call_template", None):
+        dispatcher.get_call_template = lambda kinds, named: template(tuple(map(plain, kinds)), named)
+    return dispatcher
+
+
 def address_of(function: Any, kinds: tuple[Any, ...]) -> int:
     """Where the machine code of a compiled function lies, for arguments of these types."""
     result = function.overloads[kinds]

@@ -43,7 +43,7 @@ def kernel(function: F, **options: Any) -> F:
 
 def inlined(function: F) -> F:
     """A piece of a kernel. It is always inlined, so flags that its caller holds constant cost nothing."""
-    return cast(F, numba.njit(forceinline=True, error_model="numpy", **_NATIVE)(function))
+    return cast(F, internals.ignore_literals(numba.njit(forceinline=True, error_model="numpy", **_NATIVE)(function)))
 
 
 def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:

@@ -78,6 +78,12 @@ def test_a_kernel_built_around_a_piece_is_found_in_the_cache(folder):
     assert (again(5), again.stats.cache_hits.total()) == (15, 1)
 
 
+def test_a_piece_is_compiled_once_whatever_constants_it_is_given(folder):
+    piece = inlined(triple)
+    assert kernel(lambda value: piece(1) + piece(2) + piece(value))(4) == 21
+    assert len(piece.signatures) == 1
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(folder):
     kernel(triple)(1)
     (file,) = folder.rglob("*.nbc")

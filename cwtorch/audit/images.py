@@ -102,12 +102,18 @@ def check_range(name: str, images: Tensor, value_range: Range) -> None:
     if images.dtype == torch.uint8:
         return
     low, span = scale_of(images, value_range)
+    origin, within, step = miniature_limits(value_range)
+    if images.is_floating_point():  # each picture's extremes clear nearly every batch, with one read on the host
+        axes = tuple(range(1, images.dim()))
+        least, most = torch.stack([images.amin(axes), images.amax(axes)]).cpu().double().numpy(force=True)
+        inside = (least >= low - SLACK * span) & (most <= low + (1 + SLACK) * span)
+        if (inside & ((least < origin - within) | (most > origin + within))).all():
+            return
     parts = images.split(max((1 << 22) // images[0].numel(), 1))
     reach = torch.cat([(part.float() - low - span / 2).nan_to_num(0, 0, 0).abs().flatten(1).amax(1) for part in parts])
     if (outside := reach > (0.5 + SLACK) * span).any():
         raise range_error(int(outside.byte().argmax()), {name: images}, value_range)
     if images.is_floating_point():
-        origin, within, step = miniature_limits(value_range)
         suspects = ((images[..., images.shape[-2] // 2, :] - origin).abs().flatten(1).amax(1) <= within).nonzero()[:, 0]
         for pairs in suspects.split(len(parts[0])):
             if (found := pairs[is_miniature(images[pairs], origin, within, step)]).numel():

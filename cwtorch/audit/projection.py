@@ -2,22 +2,24 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 from cwtorch.atlas.base import Witnesses, as_float
 from cwtorch.audit import images
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.auditor import Auditor
 from cwtorch.audit.evaluate import Evaluator, PairBatch
-from cwtorch.audit.evaluate.scope import of_witness
 from cwtorch.audit.pairs import GivenPairs, Images, as_batch, one_batch
 from cwtorch.audit.roles import Roles
 from cwtorch.bounds.relation import Relation, States
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.op import role_costs
-from cwtorch_kernels.inputs import Comparison, Scope
+from cwtorch_kernels.costs.reference import known_pixels
+from cwtorch_kernels.inputs import Comparison, Layout, Scope
 from cwtorch_kernels.screen.op import screen_pairs
 from cwtorch_kernels.screen.reference import ACCEPTED, UNSURE
 
@@ -69,10 +71,10 @@ def project(
     if not 0 < len(sources) * len(candidates) <= MAX_PAIRS:
         raise InputError(f"the panel has {len(sources):,}×{len(candidates):,} pairs. Pass 1 to {MAX_PAIRS:.0e}.")
     rows, columns = _states("features0", features0, sources), _states("features1", features1, candidates)
-    width = int(columns.max()) + 1
-    states = max(int(rows.max()) + 1, width) if states is None else states
+    height, width = int(rows.max()) + 1, int(columns.max()) + 1
+    states = max(height, width) if states is None else states
     origin = f"{Relation.PANEL} of {len(sources):,}×{len(candidates):,} image pairs"
-    Relation.from_edges([int(rows.max())], [width - 1], states)  # refuses too few states before the work is done
+    Relation.from_edges([height - 1], [width - 1], states)  # refuses too few states before the work is done
     for name, panel in (("sources", sources), ("candidates", candidates)):
         images.check_range(name, panel, auditor.value_range)
 
@@ -85,78 +87,122 @@ def project(
         values = as_float(candidates, auditor.value_range).to(evaluator.dtype).contiguous()
         typical = values[:: max(len(values) // 256, 1)].nanmean(0)
     tile_size = max(TILE_VALUES // max(len(evaluator.atlas.names) * candidates[0].numel(), len(candidates)), 1)
-    found = rows.new_empty(0)  # sorted codes of the feature pairs
+    row_codes, column_codes = (rows * width).to(sources.device), columns.to(sources.device)
+    found = row_codes.new_empty(0)  # sorted codes of the feature pairs
     for first in range(0, len(sources), tile_size):
         tile = panel_batch.take(slice(first, first + tile_size))
         if evaluator.pixel_loss is None:
             verdicts = candidates.new_full((len(tile.source), len(candidates)), UNSURE, dtype=torch.uint8)
         else:
             verdicts = _screened(auditor, tile, values, typical)
-        i, j = (verdicts == ACCEPTED).nonzero(as_tuple=True)
-        found = torch.cat([found, rows[first + i] * width + columns[j]]).unique()
+        places = verdicts.nonzero()
+        i, j = places.T
+        codes, sure = row_codes[first:][i] + column_codes[j], verdicts[i, j] == ACCEPTED
+        if sure.all():
+            found = torch.cat([found, codes]).unique()
+            continue
+        found, places, codes = torch.cat([found, codes[sure]]).unique(), places[~sure], codes[~sure]
         # What the screen cannot tell, the auditor decides, unless those features are related already.
-        doubtful = (verdicts == UNSURE).nonzero()
-        while len(
-            doubtful := doubtful[~torch.isin(rows[first + doubtful[:, 0]] * width + columns[doubtful[:, 1]], found)]
-        ):
-            size = max(TILE_VALUES // sources[0].numel() // 4, 1)
-            (i, j), doubtful = doubtful[:size].T, doubtful[size:]
-            pairs = tile.take(i)
+        size = max(TILE_VALUES // sources[0].numel() // 4, 1)
+        while len(unknown := torch.isin(codes, found, invert=True).nonzero()[:, 0]):
+            now, later = unknown[:size], unknown[size:]
+            pairs, edits = tile.take(places[now, 0]), candidates[places[now, 1]]
             options: dict[str, Any] = {"action": pairs.action, "free": pairs.free, "roles": pairs.roles}
-            accepted = auditor(pairs.source, candidates[j], diagnostics=False, **options).accepted
-            found = torch.cat([found, (rows[first + i] * width + columns[j])[accepted]]).unique()
-    return Relation.from_edges(found.cpu() // width, found.cpu() % width, states, origin=origin)
+            accepted = auditor(pairs.source, edits, diagnostics=False, **options).accepted
+            found, places, codes = torch.cat([found, codes[now][accepted]]).unique(), places[later], codes[later]
+    related_rows, related_columns = np.divmod(found.cpu().numpy(), width)
+    return Relation.from_edges(related_rows, related_columns, states, origin=origin)
 
 
 def _states(name: str, features: Any, panel: Tensor) -> Tensor:
+    """(N,) int64, on the CPU."""
     remedy = f"Pass one integer state, from 0, for each of the {len(panel)} images."
     try:
-        states = features if isinstance(features, Tensor) else torch.tensor(list(features))
+        states = features.cpu() if isinstance(features, Tensor) else torch.tensor(list(features), device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} was {described(features)} that does not hold integers. {remedy}") from error
     if states.shape != panel.shape[:1] or states.is_floating_point() or (states.long() < 0).any():
         raise InputError(f"{name} was {described(states)}, or held a negative state. {remedy}")
-    return states.to(panel.device, torch.int64)
+    return states.long()
 
 
 def _screened(auditor: Auditor, tile: PairBatch, candidates: Tensor, typical: Tensor) -> Tensor:
     """The screen's result (S,N₁) for some sources. `typical` (C,H,W) is an average candidate."""
     evaluator, tile = auditor.prepare(tile.source, tile.edited, action=tile.action, free=tile.free, roles=tile.roles)
-    scope, value_range, loss = evaluator.scope(tile), auditor.value_range, evaluator.pixel_loss
+    scope, loss = evaluator.scope(tile), evaluator.pixel_loss
     assert loss is not None
-    witnesses = evaluator.atlas.render(tile.source, value_range).to(candidates.dtype)
-    limits, count = _limits(evaluator, tile, scope, auditor.required_threshold()), witnesses.shape[1]
-    states = witnesses.new_zeros((), dtype=torch.uint8)
-    # Witnesses that are judged on the same pixels are screened together.
-    for some in [slice(0, count)] if scope.known is None else [slice(q, q + 1) for q in range(count)]:
-        own, group = of_witness(scope, some.start), witnesses[:, some].contiguous()
-        against = Comparison(typical.expand_as(tile.edited), Witnesses(group), own, loss)
-        order = role_costs(against).sum(1).argsort(1, descending=True)  # the roles that differ most reject soonest
-        states = states.maximum(
-            screen_pairs(
-                group,
-                candidates,
-                scope.layout,
-                keep=own.keep,
-                limits=limits[:, some].contiguous(),
-                order=order,
-                loss=loss,
-                exceptions=auditor.exceptions,
-            )
+    witnesses = _rendered(evaluator, tile.source).to(candidates.dtype).contiguous()
+    limits, (sources, count) = _limits(evaluator, tile, scope, auditor.required_threshold()), witnesses.shape[:2]
+    if scope.known is not None:  # each warp is judged on pixels of its own, so it goes in as a source of its own
+        witnesses, limits, scope = (
+            witnesses.flatten(0, 1)[:, None],
+            limits.flatten(0, 1)[:, None],
+            _by_warp(scope, sources),
         )
-    return states
+    against = Comparison(typical.expand(len(witnesses), -1, -1, -1), Witnesses(witnesses), scope, loss)
+    verdicts = screen_pairs(
+        witnesses,
+        candidates,
+        scope.layout,
+        keep=scope.keep,
+        limits=limits.contiguous(),
+        order=role_costs(against).sum(1).argsort(1, descending=True),  # the roles that differ most reject soonest
+        loss=loss,
+        exceptions=auditor.exceptions,
+    )
+    verdicts = verdicts if len(verdicts) == sources else verdicts.view(sources, count, -1).amax(1)
+    if _warps_of(evaluator, tile.source) is None:
+        return verdicts
+    # Samplers differ in which neighbours a NaN reaches, so the auditor decides such a source.
+    return torch.where(
+        (tile.source.flatten(1).sum(1, keepdim=True, dtype=candidates.dtype) * 0).isnan(), UNSURE, verdicts
+    )
+
+
+def _warps_of(evaluator: Evaluator, source: Tensor) -> Tensor | None:
+    atlas = evaluator.atlas
+    return next(atlas.witnesses(source, evaluator.settings.value_range, evaluator.dtype)).warps if atlas.fused else None
+
+
+def _rendered(evaluator: Evaluator, source: Tensor) -> Tensor:
+    """The witnesses (S,Q,C,H,W), to within rounding. All warps take one call of torch's sampler."""
+    value_range, warps = evaluator.settings.value_range, _warps_of(evaluator, source)
+    if warps is None:
+        return evaluator.atlas.render(source, value_range)
+    (sources, channels, height, width), low = source.shape, value_range[0]
+    y, x = (torch.arange(size, dtype=warps.dtype, device=warps.device) for size in (height, width))
+    by_x, by_y, offset = warps.view(-1, 1, 1, 2, 3).unbind(4)
+    points = torch.addcmul(torch.addcmul(offset + 0.5, by_y, y[:, None, None]), by_x, x[:, None])
+    points = (points * warps.new_tensor([2 / width, 2 / height]) - 1).view(1, -1, width, 2)
+    # The sampler works out a point's weights once for all channels, so several sources go in as the channels of one.
+    together = max(size for size in range(1, 33) if sources % size == 0)
+    planes = (as_float(source, value_range).to(warps.dtype) - low).reshape(-1, together * channels, height, width)
+    sampled = grid_sample(planes, points.expand(len(planes), -1, -1, -1), align_corners=False)
+    return sampled.add_(low).view(sources, channels, len(warps), height, width).transpose(1, 2)
+
+
+def _by_warp(scope: Scope, sources: int) -> Scope:
+    """The scope of S·Q sources with one witness each, whose known pixels are folded into `keep`."""
+    assert scope.known is not None
+    count, (members, boxes, grid, _) = len(scope.known), scope.layout
+    keep = known_pixels(scope.known, members.shape[-1])[None]
+    keep = keep if scope.keep is None else keep & scope.keep[:, None]
+    keep, support = (each.expand(sources, count, *each.shape[2:]).flatten(0, 1) for each in (keep, scope.support))
+    if len(members) > 1:
+        members, boxes = members.repeat_interleave(count, 0), boxes.repeat_interleave(count, 0)
+    return Scope(Layout(members, boxes, grid), keep.contiguous(), known=None, support=support[:, None].contiguous())
 
 
 def _limits(evaluator: Evaluator, tile: PairBatch, scope: Scope, threshold: float) -> Tensor:
     """Pooled errors (S,Q,M,2) a little under and over the threshold; negative for a witness that cannot count."""
     (sources, channels, height, width), (low, high) = tile.edited.shape, evaluator.settings.value_range
-    bar = scope.support.new_full((len(evaluator.atlas.names),), min(threshold, 1e9))
-    bar = bar if evaluator.scales is None else bar * evaluator.scales
+    bar = min(threshold, 1e9) * np.array([1] if evaluator.scales is None else evaluator.scales.tolist())
     # The screen sums in another order, and renders warps apart from the auditor, so their costs differ by rounding.
     margin = 1e-4 * bar + 1e-6 * (max(height, width) + max(abs(low), abs(high)) / (high - low))
-    bars = torch.stack([bar - margin, bar + margin], 1)[:, None] * (high - low)
+    bars = np.stack([bar - margin, bar + margin], 1)[:, None] * (high - low)
+    bars = scope.support.new_tensor(bars * abs(bars) if evaluator.pixel_loss == "rmse" else bars)
     weight = channels * torch.where(scope.support > 0, scope.support, 1)
     weight = torch.ones_like(weight) if evaluator.pixel_loss == "max" else weight
-    limits = (bars * bars.abs() if evaluator.pixel_loss == "rmse" else bars) * weight[..., None]
+    limits = bars * weight[..., None]
     usable, allowed = evaluator.usable(scope).expand(sources, -1), evaluator.allowed(tile)
     return torch.where((usable if allowed is None else usable & allowed)[:, :, None, None], limits, -1)

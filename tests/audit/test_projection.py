@@ -32,6 +32,7 @@ CASES = {
         "labels",
     ),
     "shifts": (cw.atlas.shifts([(0, 0), (0, 13), (5, -6)]), "mae", "labels"),
+    "rotations by source": (cw.atlas.rotations([-30, 0, 90]), "rmse", "weights"),
     "structural": (cw.atlas.stored(), "dssim", "grid"),
 }
 
@@ -72,6 +73,18 @@ def test_features_are_related_if_any_of_their_images_are_and_the_result_says_whe
     assert 0 < expected.sum() < 24
     assert torch.equal(relation.mask, expected)
     assert "too narrow" in relation.caveat
+
+
+def test_warps_that_fill_and_sources_with_nan_agree_with_the_auditor():
+    atlas = cw.atlas.affine([{}, {"angle": 20}, {"translate": (2.5, -1), "scale": 0.8}], border="fill")
+    sources = 2 * torch.rand(6, 3, 12, 14) - 1
+    candidates, free = atlas.render(sources, (-1, 1)).flatten(0, 1), torch.zeros(6, 12, 14, dtype=torch.bool)
+    sources[:2, 0, 5, 5], free[1, 5, 5], free[0, 2:9, 2:10] = torch.nan, True, True
+    auditor = cw.Auditor(atlas, cw.grid(2), threshold=0.001, value_range=(-1, 1))
+    expected = every_pair(auditor, sources, candidates, free=free).accepted.view(6, 18)
+    assert expected.sum(1)[[0, 2, 3, 4, 5]].tolist() == [3] * 5
+    relation = cw.project(auditor, sources, candidates, range(6), range(18), states=(6, 18), free=free)
+    assert torch.equal(relation.mask, expected)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -179,3 +179,14 @@ def test_without_triton_a_cuda_audit_takes_the_reference_and_warns_once(missing,
     assert "plain torch" in str(caught[0].message)
     assert cause in str(caught[0].message)
     torch.testing.assert_close(verdicts[0].grade, expected.grade)
+
+
+@pytest.mark.parametrize("border", ["ignore", "fill"])
+def test_a_projection_launches_no_more_for_more_warps(gpu, monkeypatch, border):
+    # No kernel runs, so the screen is taken to reject every pair.
+    monkeypatch.setattr(torch.Tensor, "nonzero", lambda tensor: torch.zeros(0, tensor.dim(), dtype=torch.int64))
+    panel, counts = torch.rand(4, 1, 28, 28), []
+    for angles in ([-5, 5], range(9)):
+        auditor = cw.Auditor(cw.atlas.rotations(angles, border=border), cw.grid(4), threshold=0.1)
+        counts.append(len(launches(gpu, partial(cw.project, auditor, panel, panel, range(4), range(4)))))
+    assert counts[0] == counts[1] <= 70

@@ -60,6 +60,24 @@ def test_pairs_without_a_grade(auditor, images, temperature):
     assert WitnessLoss(auditor, temperature)(witnesses[:0], edited[:0]).item() == 0
 
 
+@pytest.mark.parametrize("scale", [255, 1 / 255])
+def test_sources_in_another_range_are_refused_until_a_batch_suits_it(scale):
+    source, loss = torch.rand(2, 3, 8, 8), WitnessLoss(cw.Auditor(cw.atlas.identity(), cw.grid(2)))
+    for _ in range(2):
+        with pytest.raises(cw.InputError, match=r"source has values from .* value_range=\(0, 1\)"):
+            loss(scale * source, source)
+    assert loss(source, source + 9).item() == pytest.approx(9)
+    assert loss(source + 9, source).item() == pytest.approx(9)  # later steps read nothing on the host
+
+
+def test_sources_are_checked_only_where_they_count_and_are_not_trained():
+    source, free = torch.rand(2, 3, 8, 8), torch.zeros(2, 8, 8, dtype=torch.bool)
+    source[0, :, 0], source[1], free[0, 0] = 1e9, 1e9, True
+    auditor = cw.Auditor(cw.atlas.identity(), cw.grid(2))
+    assert WitnessLoss(auditor)(source, source, free=free, keep=torch.tensor([True, False])) == 0
+    assert WitnessLoss(auditor)(source.requires_grad_(), source) == 0
+
+
 def test_hinge_charges_only_the_excess(auditor, images):
     pair = images(torch.tensor([0.125, 0.75]).view(2, 1, 1).expand(2, 3, 4))
     assert WitnessLoss(auditor, hinge=True, reduction="sum")(*pair).item() == 0.5

@@ -201,6 +201,8 @@ class Auditor(torch.nn.Module):
         evaluator, batch = self.prepare(pair.source, pair.edited, **pair.options)
         why = evaluator.explain(batch, threshold)
         found = getattr(why.verdict, "free", None)
+        if batch.free is None and found is None:
+            return why
         options = pair.options if found is None else {**pair.options, "free": found}
 
         def audit_with(margin: int) -> Verdict:

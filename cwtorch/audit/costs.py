@@ -4,16 +4,19 @@ from torch import Tensor
 
 from cwtorch.atlas.base import Range
 from cwtorch.atlas.supplied import stored
-from cwtorch.audit.evaluate import PairBatch, evaluator_for
+from cwtorch.audit.evaluate import Evaluator, PairBatch, evaluator_for
 from cwtorch.audit.evaluate.batch import as_plane, call_signature
 from cwtorch.audit.images import checked_range
 from cwtorch.audit.losses import LossLike, as_loss
 from cwtorch.audit.pairs import GivenPairs, Images, are_batches, one_batch
-from cwtorch.audit.roles import Roles, checked_roles
+from cwtorch.audit.roles import Roles, checked_roles, grid
 from cwtorch.audit.settings import Settings
 from cwtorch.checks import number
+from cwtorch.memo import Memo
 
-_STORED = stored()
+_STORED, _NO_ROLES = stored(), grid(1, 1)
+_EVALUATORS = Memo()
+"""By signature, so that a call with new but equal roles builds nothing again."""
 
 
 def regional_costs(
@@ -50,12 +53,16 @@ def regional_costs(
     """
     if not are_batches(witnesses, edited, free):
         witnesses, edited, _, free, _ = one_batch(GivenPairs(witnesses, edited, free=free), dims=5)
-    least = number("min_support", min_support, 0, 1)
-    settings = Settings(
-        _STORED, checked_roles(roles), as_loss(loss), checked_range(value_range), min_support=least, min_audited=0
-    )
-    signature = call_signature(witnesses, edited, free, None)
-    # The roles keep the evaluator, unless that would keep a loss of the caller's alive.
-    key = (signature, loss, settings.value_range, least) if signature and isinstance(loss, str) else None
-    evaluator = roles.memo.get(key, lambda: evaluator_for(settings, witnesses, edited, free=free, roles=roles))
-    return evaluator.costs(PairBatch(witnesses, edited, roles, as_plane(free)), sync=sync)
+    least, limits = number("min_support", min_support, 0, 1), checked_range(value_range)
+    # An evaluator keeps its own roles and their layout, so it gets only a grid. None is kept for a caller's loss.
+    own_roles = roles if checked_roles(roles).cells else _NO_ROLES
+    signature = call_signature(witnesses, edited, free, roles)
+    key = (signature, loss, limits, least) if signature and isinstance(loss, str) else None
+
+    def build() -> Evaluator:
+        settings = Settings(_STORED, own_roles, as_loss(loss), value_range=limits, min_support=least)
+        return evaluator_for(settings, witnesses, edited, free=free, roles=roles)
+
+    evaluator = _EVALUATORS.get(key, build)
+    batch = PairBatch(witnesses, edited, evaluator.settings.roles if roles.cells else roles, as_plane(free))
+    return evaluator.costs(batch, sync=sync)

@@ -1,6 +1,7 @@
 """Roles: the protected regions of an image."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -104,7 +105,7 @@ class Roles:
 
     __iter__ = None  # or Python would iterate with __getitem__, for ever
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         if self.cells:
             return tuple(f"row {i}, column {j}" for i in range(self.cells[0]) for j in range(self.cells[1]))

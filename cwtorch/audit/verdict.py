@@ -13,7 +13,8 @@ from cwtorch.audit.reasons import Reason
 from cwtorch.checks import described, number, whole_number
 from cwtorch.devices import same_device
 from cwtorch.errors import InputError
-from cwtorch_kernels.dispatch import Launches, recorded, transformed
+from cwtorch.memo import Memo
+from cwtorch_kernels.dispatch import Launches, eager, recorded, signature, transformed
 from cwtorch_kernels.select.fields import Packed, Selection
 from cwtorch_kernels.select.op import Evidence, Tally, add_to_totals, select_witness
 
@@ -113,10 +114,15 @@ class Verdict:
         """The witness that attains `deciding_grade`."""
         return self.witness if self.requested_witness is None else self.requested_witness
 
-    def add_to(self, tally: Tally) -> None:
-        """Count these pairs in a metric's running sums."""
+    def add_to(self, tally: Tally, memo: Memo | None = None) -> None:
+        """Count these pairs in a metric's running sums. The metric's `memo` keeps the launches."""
         if self.local is None or self.repair is None or self.blocked is None:
             raise InputError("the verdict has no diagnostics. Audit with diagnostics=True.")
+        packed = vars(self).get("_selection")
+        launches: Launches | None = None
+        if memo is not None and packed is not None and tally.counted is None and eager():
+            # The packing fixes the signature of every field.
+            launches = memo.get((packed.packing, self.threshold, signature(tally.totals)), dict)
         add_to_totals(
             tally,
             reason=self.reason,
@@ -126,6 +132,7 @@ class Verdict:
             repair=self.repair,
             blocked=self.blocked,
             threshold=self.threshold,
+            launches=launches,
         )
 
     @classmethod
@@ -140,6 +147,8 @@ def _joined(column: Sequence[Any]) -> Any:
 
     Where images of several shapes give a field several shapes, it becomes a list with an entry for each pair.
     """
+    if isinstance(column[0], Tensor) and column[0].dim() == 1:
+        return torch.cat(list(column))
     if isinstance(column[0], tuple):
         return type(column[0])(*map(_joined, zip(*column, strict=True)))
     if not isinstance(column[0], Tensor | list):

@@ -13,7 +13,9 @@ from cwtorch.audit import Auditor, Roles, Verdict
 from cwtorch.audit.evaluate import Free, Request
 from cwtorch.audit.pairs import are_batches
 from cwtorch.checks import whole_number
+from cwtorch.devices import widest_float
 from cwtorch.errors import InputError
+from cwtorch.memo import Memo
 from cwtorch.training.arguments import check_auditor, check_keep
 from cwtorch_kernels.select.fields import TOTALS
 from cwtorch_kernels.select.op import Tally
@@ -81,6 +83,7 @@ class AuditMetric(Metric):
         self.auditor = check_auditor(auditor)
         self.max_roles = len(auditor.roles) if max_roles is None else whole_number("max_roles", max_roles, 1)
         self.totals = torch.zeros(len(TOTALS) + self.max_roles, dtype=torch.float64)
+        self._launches = Memo()
         self.add_state("sums", self.sums, "sum")
 
     @property
@@ -130,7 +133,7 @@ class AuditMetric(Metric):
         evaluator.audit(batch, Request(threshold, diagnostics=True, tally=tally), sync=False)
 
     def _count(self, verdict: Verdict, keep: Tensor | None) -> None:
-        verdict.add_to(self._tally(verdict.grade, verdict.certificate.shape[1], keep))
+        verdict.add_to(self._tally(verdict.grade, verdict.certificate.shape[1], keep), self._launches)
 
     def _tally(self, batch: Tensor, roles: int, keep: Tensor | None) -> Tally:
         """The sums, on the device of `batch`, with flags on the pairs to add."""
@@ -141,23 +144,24 @@ class AuditMetric(Metric):
         return Tally(self.totals, None if keep is None else check_keep(keep, len(batch), batch.device))
 
     def compute(self) -> dict[str, Tensor]:
-        sums = dict(zip(TOTALS, self.totals, strict=False))
-        count, valid = sums["count"], sums["valid"]
+        totals = self.totals
+        count, valid = totals[:2].tolist()
         if count > 0 and valid == 0:
             causes = f"Check for NaN, and that the images fit value_range={self.auditor.value_range}."
             warnings.warn(f"every pair was invalid. {causes}", stacklevel=3)
-        means = {
-            "acceptance": sums["accepted"] / count,
-            "local_acceptance": sums["local"] / count,
-            "patchwork_rate": sums["patchwork"] / count,
-            "mean_grade": sums["grade"] / valid,
-            "mean_requested": sums["requested"] / valid,
-            "mean_repair": sums["repair"] / valid,
-            "blocking": self.totals[len(TOTALS) :] / valid,
+        shares, means, counts = (totals / count).float(), (totals / valid).float(), totals.long()
+        return {
+            "acceptance": shares[TOTALS.index("accepted")],
+            "local_acceptance": shares[TOTALS.index("local")],
+            "patchwork_rate": shares[TOTALS.index("patchwork")],
+            "mean_grade": means[TOTALS.index("grade")],
+            "mean_requested": means[TOTALS.index("requested")],
+            "mean_repair": means[TOTALS.index("repair")],
+            "blocking": means[len(TOTALS) :],
+            "invalid": counts[TOTALS.index("count")] - int(valid),
+            "count": counts[TOTALS.index("count")],
+            "nothing_to_audit": counts[TOTALS.index("nothing_to_audit")],
         }
-        counts = {"invalid": (count - valid).long(), "count": count.long()}
-        counts["nothing_to_audit"] = sums["nothing_to_audit"].long()
-        return {name: value.float() for name, value in means.items()} | counts
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Statistics]:
         """`Statistics` is built last, because torchmetrics rebuilds the result from the items that it lists."""
@@ -187,6 +191,5 @@ class AuditMetric(Metric):
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
         """Move, but never cast: a parent's `.to(bfloat16)` would stop the counts at 256."""
         device = fn(torch.zeros(0, device=self.device)).device
-        dtype = torch.float32 if device.type == "mps" else torch.float64
         with torch.inference_mode(False):  # the state outlives a validation loop
-            return super()._apply(lambda state: state.to(device, dtype), exclude_state)
+            return super()._apply(lambda state: state.to(device, widest_float(device)), exclude_state)

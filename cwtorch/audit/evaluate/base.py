@@ -2,29 +2,27 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cwtorch.atlas.base import as_float
 from cwtorch.atlas.rendering import shares
 from cwtorch.audit import images
 from cwtorch.audit.actions import action_indices
 from cwtorch.audit.evaluate import scope as scopes
 from cwtorch.audit.evaluate.batch import PairBatch, Request, call_signature
 from cwtorch.audit.explain.explanation import Explanation, explain_table
-from cwtorch.audit.explain.scene import Scene
+from cwtorch.audit.explain.scene import Scene, with_warp
 from cwtorch.audit.losses.base import pooled
 from cwtorch.audit.reasons import Reason
 from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import Verdict, decide, reason_codes, reasons_of
 from cwtorch.errors import InputError
 from cwtorch.memo import Memo
-from cwtorch_kernels.costs.reference import render
 from cwtorch_kernels.dispatch import Launches
 from cwtorch_kernels.inputs import Scope
 from cwtorch_kernels.scope.op import keep_pixels
@@ -125,25 +123,26 @@ class Evaluator(ABC):
         self._refuse_mistakes(batch, reason_codes(verdict))
         scope = self.scope(batch)
         why = explain_table(self._explained_costs(evidence, scope), verdict, exceptions, **self._details(batch))
-        scene = self._scene(batch, why.witness, batch.source[0], scope)
-        if not self.atlas.runs_user_code:  # in a patchwork, the best grade may go to a witness that fits no part
-            scene = scene._replace(
-                expected=self._expected(batch, why.repair_witness, scope), witness=why.repair_witness
-            )
-        return replace(why, scene=scene)
+        if self.atlas.runs_user_code:
+            return replace(why, _scene=self._scene(batch, why.witness, batch.source[0], scope))
+        return replace(why, _scene=self._scene_with_witness(batch, why, scope))
 
-    def _expected(self, batch: PairBatch, witness: int, scope: Scope) -> Tensor:
-        """The one pair's image under this witness, as `Scene` holds it."""
-        value_range, keep = self.settings.value_range, scopes.of_witness(scope, witness).keep
+    def _scene_with_witness(self, batch: PairBatch, why: Explanation, scope: Scope) -> Scene | Callable[[], Scene]:
+        """With the image of `repair_witness`: in a patchwork, the best grade may go to a witness that fits no part."""
+        witness, value_range = why.repair_witness, self.settings.value_range
         for group in self.atlas.witnesses(batch.source, value_range, self.dtype):
             count = group.images.shape[1] if group.warps is None else len(group.warps)
             if witness < count:
                 break
             witness -= count
         if group.warps is None:
-            return self._shown(group.images[0, witness], keep)
-        source = as_float(group.images, value_range).to(group.warps.dtype)
-        return self._shown(render(source, group.warps[witness], *self.size, value_range[0])[0], keep)
+            expected = self._shown(group.images[0, witness], scopes.of_witness(scope, why.repair_witness).keep)
+            scene = self._scene(batch, why.witness, batch.source[0], scope)
+            return scene._replace(expected=expected, witness=why.repair_witness)
+        scene = self._scene(batch, why.witness, batch.source[0], scope._replace(known=None))
+        source = scene.source if group.images is batch.source else self._shown(group.images[0])
+        scene = scene._replace(witness=why.repair_witness)
+        return partial(with_warp, scene, source=source, warp=group.warps[witness], known=scope.known, best=why.witness)
 
     def _shown(self, image: Tensor, keep: Tensor | None = None) -> Tensor:
         """A copy of (C,H,W) on the CPU, in shares of the range, and NaN outside `keep` (1,H,W)."""
@@ -152,8 +151,10 @@ class Evaluator(ABC):
 
     def _explained_costs(self, evidence: Evidence, scope: Scope) -> Tensor:
         """The one pair's costs (Q,M) on the CPU, infinite for a witness that is judged on too little."""
-        usable = self.usable(scope)[0]
-        return torch.where(usable[:, None] | ~usable.any(), evidence.costs[0], torch.inf).cpu()
+        costs, usable = evidence.costs[0].cpu(), self.usable(scope).tolist()[0]
+        if all(usable) or not any(usable):
+            return costs
+        return torch.where(costs.new_tensor(usable, dtype=torch.bool)[:, None], costs, torch.inf)
 
     def slack(self, batch: PairBatch) -> Tensor:
         """(B,): each pixel loss is a norm, so a cost moves by at most the cost of the pixels' own drift."""
@@ -182,8 +183,12 @@ class Evaluator(ABC):
 
     def usable(self, scope: Scope) -> Tensor:
         """(R,Q) flags on the witnesses that are judged on enough roles and pixels to explain anything."""
-        table = scope.support.new_empty(()).expand(1, len(self.atlas.names), 1)
-        return usable_witnesses(table, scope.support, scope.pixels, scope.least_pixels, self.settings.exceptions)
+
+        def find() -> Tensor:
+            table = scope.support.new_empty(()).expand(1, len(self.atlas.names), 1)
+            return usable_witnesses(table, scope.support, scope.pixels, scope.least_pixels, self.settings.exceptions)
+
+        return self._memo.get("usable" if self._unmasked and scope is self._unmasked.scope else None, find)
 
     def allowed(self, batch: PairBatch) -> Tensor | None:
         """(R,Q) flags on the witnesses of each pair's requested action."""
@@ -246,10 +251,10 @@ class Evaluator(ABC):
     def _details(self, batch: PairBatch) -> dict[str, Any]:
         """What an explanation of the batch's one pair says of names, the action, and witnesses that were not tried."""
         allowed, atlas = self.allowed(batch), self.atlas
-        if self.settings.loss.kernel is not None:
-            slack = float(self.slack(batch))
-        else:  # such a loss gives no bound between the points of a net
-            slack = 0.0 if next(atlas.drifts(batch.source, self.settings.value_range), None) is None else math.inf
+        slack = 0.0
+        if next(atlas.drifts(batch.source, self.settings.value_range), None) is not None:
+            # Only a pixel loss gives a bound between the points of a net.
+            slack = math.inf if self.settings.loss.kernel is None else float(self.slack(batch))
         return {
             "candidates": list(range(len(atlas.names))) if allowed is None else allowed[0].nonzero()[:, 0].tolist(),
             "slack": slack,

@@ -87,7 +87,7 @@ class ConvexEvaluator(RenderedEvaluator):
         shown = batch.source[0]
         if shown.dim() == 4:
             shown = self.atlas.render(batch.source, self.settings.value_range, verdict.parameters.nan_to_num())[0]
-        return replace(why, scene=self._scene(batch, why.witness, shown, reduced.scopes[why.witness]))
+        return replace(why, _scene=self._scene(batch, why.witness, shown, reduced.scopes[why.witness]))
 
     @torch.no_grad()
     def _reduce(self, batch: PairBatch, check_range: bool) -> _Reduced:

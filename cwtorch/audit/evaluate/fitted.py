@@ -186,7 +186,7 @@ class FittedEvaluator(RenderedEvaluator):
         image, keep = next(islice(every, why.witness, None))
         excess = self._excess(batch, image, keep, why.witness)
         scene = scene._replace(excess=excess, expected=self._shown(image[0], keep), witness=why.witness)
-        return replace(why, verdict=verdict, scene=scene)
+        return replace(why, verdict=verdict, _scene=scene)
 
     def _excess(self, batch: PairBatch, image: Tensor, keep: Tensor | None, witness: int) -> Tensor | None:
         """The map that `Scene` describes, under the witness that has this image."""

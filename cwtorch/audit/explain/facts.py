@@ -1,6 +1,6 @@
 """What is known of one verdict, which `text.py` tells and `plot.py` draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -45,13 +45,18 @@ class Facts:
     action: str | None = None
     parameters: dict[str, float] | None = None
     repair_parameters: dict[str, float] | None = None
-    scene: Scene | None = None
     verdict: Verdict | None = None
     margin: Margin | None = None
+    _scene: Scene | Callable[[], Scene] | None = None
     _role_names: Sequence[str] | None = None
     _witness_names: Sequence[str] | None = None
     _blockers: dict[int, list[int]] = field(default_factory=dict)
     _fits: tuple[Sequence[str], Tensor] | None = None
+
+    @cached_property
+    def scene(self) -> Scene | None:
+        """The pair's images; None for a bare table of costs."""
+        return self._scene() if callable(self._scene) else self._scene
 
     @cached_property
     def role_names(self) -> tuple[str, ...]:

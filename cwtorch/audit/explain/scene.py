@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from cwtorch.audit.roles import Roles
+from cwtorch_kernels.costs.reference import known_pixels, render
 
 
 class Scene(NamedTuple):
@@ -23,6 +25,25 @@ class Scene(NamedTuple):
     witness: int = 0
     free: Tensor | None = None
     """(H,W): the mask or the found area, with its margin."""
+
+
+def with_warp(scene: Scene, *, source: Tensor, warp: Tensor, known: Tensor | None, best: int) -> Scene:
+    """`scene` with the image of its witness, a `warp` of `source`, and with the pixels that the `best` witness knows.
+
+    `known` is that of the scope, which `scene.keep` leaves out. This takes longer than an audit, so it is put off.
+    """
+    (_, height, width), audited = source.shape, scene.keep
+
+    def keep_of(witness: int) -> Tensor | None:
+        if known is None:
+            return audited
+        pixels = known_pixels(known[witness].cpu(), width)
+        return pixels if audited is None else pixels & audited
+
+    expected, keep = render(source, warp.cpu(), height, width, 0).float(), keep_of(scene.witness)
+    return scene._replace(
+        keep=keep_of(best), expected=expected if keep is None else expected.masked_fill(~keep, torch.nan)
+    )
 
 
 class Margin(NamedTuple):

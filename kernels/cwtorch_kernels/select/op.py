@@ -77,5 +77,6 @@ def add_to_totals(
     repair: Tensor,
     blocked: Tensor,
     threshold: float,
+    launches: Launches | None = None,
 ) -> None:
-    ADD_TO_TOTALS(*tally, reason, grade, requested, local, repair, blocked, threshold=threshold)
+    ADD_TO_TOTALS(*tally, reason, grade, requested, local, repair, blocked, threshold=threshold, launches=launches)

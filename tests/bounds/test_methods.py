@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_flow
 
 import cwtorch as cw
 from cwtorch.bounds import Constraint, Relation
@@ -51,6 +53,22 @@ def test_the_simplex_finishes_what_the_primal_dual_method_leaves(solved_by, monk
     monkeypatch.setattr(transport, "_PRIMAL_DUAL_PHASES", 1)
     assert ends(cw.sharp_bounds(*laws, "improvement", relation)) == pytest.approx(expected, abs=1e-12)
     assert solved_by == [("primal_dual_ends", 2), ("simplex_ends", 0)]
+
+
+@pytest.mark.parametrize("kind", ["scattered", "shuffled triangle"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_deficiency_that_needs_long_searches_equals_scipys(kind, seed):
+    rng, states, units = np.random.default_rng(seed), 3000 if kind == "scattered" else 300, 10**6
+    rows, cols = rng.integers(states, size=(2, 8 * states)) if kind == "scattered" else np.triu_indices(states)
+    relation = Relation.from_edges(rng.permutation(states)[rows], rng.permutation(states)[cols], states)
+    supply, demand = rng.multinomial(units, np.full(states, 1 / states), 2)
+    each, source, sink = np.arange(states), 2 * states, 2 * states + 1
+    tails = np.r_[0 * each + source, relation.rows, states + each]
+    heads = np.r_[each, states + relation.cols, 0 * each + sink]
+    capacities = np.r_[supply, np.full(len(relation), units), demand].astype(np.int32)
+    graph = csr_array((capacities, (tails.astype(np.int32), heads.astype(np.int32))), shape=(sink + 1, sink + 1))
+    found = cw.hall_deficiency(supply / units, demand / units, relation).mass.item()
+    assert found == pytest.approx(1 - maximum_flow(graph, source, sink).flow_value / units, abs=1e-12)
 
 
 def bell_on_a_band(states, hole=False):

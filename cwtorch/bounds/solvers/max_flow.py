@@ -5,7 +5,7 @@ import numpy as np
 from cwtorch.bounds.inputs import Flags, Floats, Ints
 from cwtorch.bounds.solvers.network import Network, network_kernel
 from cwtorch.bounds.solvers.program import Index
-from cwtorch_kernels.jit import inlined, kernel
+from cwtorch_kernels.jit import inlined
 from cwtorch_kernels.threads import interrupted
 
 _NOISE = 1 << 11  # units of mass, about 1e-15 of the total, that the inputs' own rounding leaves over
@@ -56,64 +56,86 @@ def _augment(
 
 
 @inlined
-def _find_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> bool:
-    """Each node's distance from the rows with mass left, or −1. Returns whether a column with room is reached."""
+def _find_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> int:
+    """Each node's distance to a column with room, or N. Returns how many reach one; `queue` has them, nearest first."""
     at = end = 0
-    for row in range(len(left)):
-        level[row] = -1
-        if net.is_row[row] and left[row]:
-            level[row], queue[end] = 0, row
+    for node in range(len(left)):
+        level[node] = len(left)
+        if left[node] and not net.is_row[node]:
+            level[node], queue[end] = 0, node
             end += 1
-    has_room = False
     while at < end:
         node = queue[at]
         at += 1
-        has_room |= not net.is_row[node] and left[node] > 0
         for k in range(net.starts[node], net.starts[node + 1]):
             arc = net.incident[k]
-            if net.is_row[node] or flow[arc]:
-                other = net.tail[arc] ^ net.head[arc] ^ node
-                if level[other] < 0:
+            if not net.is_row[node] or flow[arc]:
+                other = net.head[arc] if net.is_row[node] else net.tail[arc]
+                if level[other] == len(left):
                     level[other], queue[end] = level[node] + 1, other
                     end += 1
-    return has_room
+    return end
 
 
 @inlined
-def _send_down_levels(net: Network, source: int, flow: Ints, left: Ints, level: Ints, tried: Ints, path: Index) -> None:
-    """Send the mass of a row along paths of rising level. `tried` is each node's place among its arcs."""
-    path[0], depth = source, 0
-    while left[source] and depth >= 0:
-        node = path[depth]
-        if not net.is_row[node] and left[node]:
-            amount = min(left[source], left[node])
-            for step in range(1, depth, 2):
-                amount = min(amount, flow[net.incident[tried[path[step]]]])
-            for step in range(depth):
-                flow[net.incident[tried[path[step]]]] += -amount if step % 2 else amount
-            left[source] -= amount
-            left[node] -= amount
-            depth = 0
-        elif tried[node] == net.starts[node + 1]:  # a dead end
-            level[node], depth = -1, depth - 1
-        else:
-            arc = net.incident[tried[node]]
-            other = net.tail[arc] ^ net.head[arc] ^ node
-            if level[other] == depth + 1 and (net.is_row[node] or flow[arc]):
-                depth += 1
-                path[depth] = other
-            else:
-                tried[node] += 1
+def _lowest_arc(net: Network, node: int, flow: Ints, level: Ints, unreachable: int) -> int:
+    """The arc along which `node` can pass mass to the lowest neighbour. Its own level is set just above that."""
+    lowest, best = unreachable - 1, 0
+    for k in range(net.starts[node], net.starts[node + 1]):
+        arc = net.incident[k]
+        if net.is_row[node] or flow[arc]:
+            other = net.head[arc] if net.is_row[node] else net.tail[arc]
+            if level[other] < lowest:
+                lowest, best = level[other], arc
+                if lowest < level[node]:  # no neighbour can be lower
+                    break
+    level[node] = lowest + 1
+    return best
 
 
-@kernel
-def fill_by_levels(net: Network, flow: Ints, left: Ints, level: Ints, queue: Index) -> None:
-    """Make `flow` a maximum flow by Dinic's method, in which one search serves many paths."""
-    while not interrupted() and _find_levels(net, flow, left, level, queue):
-        tried = net.starts.copy()
-        for node in range(len(left)):
-            if level[node] == 0 and not interrupted():
-                _send_down_levels(net, node, flow, left, level, tried, queue)
+@inlined
+def _fill_by_levels(net: Network, flow: Ints, left: Ints, level: Ints, found: Index, queue: Index) -> None:
+    """Make `flow` a maximum flow by the push-relabel method.
+
+    A row sends its mass to its lowest column. If that is full, it turns out the mass of a still lower row, which then
+    looks for room in its turn. Levels only underestimate the way to room, and are measured afresh now and then.
+    """
+    nodes = len(left)
+    while not interrupted():
+        at = waiting = 0
+        for place in range(_find_levels(net, flow, left, level, found) - 1, -1, -1):
+            if net.is_row[found[place]] and left[found[place]]:
+                queue[waiting] = found[place]
+                waiting += 1
+        if not waiting:
+            return
+        allowance = len(flow) + nodes
+        while waiting and allowance > 0:
+            row, at, waiting = queue[at], (at + 1) % nodes, waiting - 1
+            before = level[row]
+            while left[row] and allowance > 0:
+                arc = _lowest_arc(net, row, flow, level, nodes)
+                if level[row] == nodes:
+                    break
+                if level[row] > before:  # it waits its turn: one that is cut off from room would climb to N
+                    queue[(at + waiting) % nodes], waiting = row, waiting + 1
+                    break
+                col = net.head[arc]
+                allowance -= (net.starts[row + 1] - net.starts[row] + net.starts[col + 1] - net.starts[col]) // 2
+                if left[col]:
+                    amount = min(left[row], left[col])
+                    left[col] -= amount
+                else:
+                    back = _lowest_arc(net, col, flow, level, nodes)
+                    if level[col] >= level[row]:
+                        continue
+                    amount, other = min(left[row], flow[back]), net.tail[back]
+                    if not left[other]:
+                        queue[(at + waiting) % nodes], waiting = other, waiting + 1
+                    flow[back] -= amount
+                    left[other] += amount
+                flow[arc] += amount
+                left[row] -= amount
 
 
 @inlined
@@ -138,6 +160,13 @@ def fill_in_order(net: Network, flow: Ints, left: Ints, seen: Ints, via: Index, 
     return True
 
 
+@inlined
+def fill(net: Network, flow: Ints, left: Ints, seen: Ints, via: Index, queue: Index) -> None:
+    """Add as much of the masses `left` to `flow` as any flow can. The other arrays are as for `fill_in_order`."""
+    if not fill_in_order(net, flow, left, seen, via, queue):
+        _fill_by_levels(net, flow, left, seen, via, queue)
+
+
 @network_kernel
 def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, flows: Ints, stuck: Flags) -> None:
     """Fill `flows` (B,E), in arc order and in `unit`s, and `stuck` (B,N), the source side of a minimum cut."""
@@ -148,8 +177,7 @@ def max_flows(start: int, stop: int, net: Network, masses: Floats, unit: float, 
         flow = flows[item]
         for node in range(nodes):
             left[node] = round(masses[item, net.state[node]] / unit)
-        if not fill_in_order(net, flow, left, seen, via, queue):
-            fill_by_levels(net, flow, left, seen, queue)
+        fill(net, flow, left, seen, via, queue)
         if interrupted():
             return
         seen[:] = 0

@@ -10,7 +10,7 @@ import heapq
 import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
-from cwtorch.bounds.solvers.max_flow import fill_by_levels
+from cwtorch.bounds.solvers.max_flow import fill
 from cwtorch.bounds.solvers.network import (
     Network,
     fill_incidence,
@@ -66,7 +66,7 @@ def _fill_tight_arcs(net: Network, cost: Ints, potential: Ints, flow: Ints, left
     starts, incident = np.empty_like(net.starts), np.empty(2 * count, np.uint32)
     fill_incidence(tail, head, starts, incident)
     tight = Network(net.state, net.is_row, arcs, tail, head, net.first, starts, incident, net.reach, net.along_edge)
-    fill_by_levels(tight, carried, left, np.empty_like(left), np.empty_like(net.state))
+    fill(tight, carried, left, np.empty(len(left) + 1, np.int64), np.empty_like(net.state), np.empty_like(net.state))
     for k in range(count):
         flow[arcs[k]] = carried[k]
 

@@ -78,11 +78,11 @@ class Hook:
             hidden_hooks.restore(self._handles[1], self.after, first=False)
 
     def before(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_exporting():  # asked out here, because a strict export cannot break its graph
+        if not internals.exporting():  # asked out here, because a strict export cannot break its graph
             self._remember_inputs(args, kwargs)
 
     def after(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not torch.compiler.is_exporting():
+        if not internals.exporting():
             self._audit(output)
 
     @_uncompiled

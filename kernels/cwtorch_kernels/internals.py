@@ -62,6 +62,7 @@ def _map_containers(kind: type, function: Callable[[Any], Any], value: Any) -> A
 
 
 _knows_dual_level = _find("torch.autograd.forward_ad:_current_level") is not None
+_knows_exporting_flag = _find("torch.compiler:_is_exporting_flag") is not None
 _graph_task = _find("torch._C:_current_graph_task_id")
 _map_only = _find("torch.utils._pytree:tree_map_only", _map_containers)
 
@@ -89,6 +90,11 @@ def forward_mode_active() -> bool:
 def tracing_mode_active() -> bool:
     """Whether tensors are fake, or `make_fx` is recording."""
     return bool(dispatch_mode_active()) and _tracing_mode()
+
+
+def exporting() -> bool:
+    """Whether `torch.export` is running. In torch 2.11, the public function also says so under `torch.compile`."""
+    return torch.compiler._is_exporting_flag if _knows_exporting_flag else torch.compiler.is_exporting()
 
 
 def in_backward_pass() -> bool:

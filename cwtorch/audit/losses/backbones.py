@@ -38,7 +38,7 @@ def load_backbone(name: str) -> tuple[torch.nn.Module, Normalisation | None]:
             f"the backbone {name!r} cannot be loaded ({str(error)[:300]}). Pass a name such as "
             "'timm/resnet18.a1_in1k' or 'facebook/dinov2-small', a folder of transformers', or a module."
         ) from error
-    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key.split(".")):
         raise InputError(f"the backbone {name!r} has no weights for {missing[0]}. Pass a complete model.")
     normalised = processor.get("do_normalize", True) and "image_mean" in processor
     return network, (processor["image_mean"], processor["image_std"]) if normalised else None

@@ -65,7 +65,7 @@ def by_grade(good: list[np.ndarray], chosen: np.ndarray) -> Callable[[np.ndarray
 
 def by_errors(auditor: cw.Auditor, good: list[np.ndarray], chosen: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """The calibration of `Auditor.calibrate`, on errors that were measured once."""
-    samples = [scales.Sample(excess, photographs()[0].shape[1:]) for each in good for excess in each[chosen]]
+    samples = [scales.ScaleSample(excess, photographs()[0].shape[1:]) for each in good for excess in each[chosen]]
     loss, threshold, _ = scales.calibrated(
         auditor.settings, [], samples, units=chosen.tolist() * len(good), owners=[], actions=(), coverage=COVERAGE
     )

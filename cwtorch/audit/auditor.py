@@ -19,7 +19,7 @@ from cwtorch.audit.explain.margins import suggested_margin
 from cwtorch.audit.losses import Loss, LossLike, as_loss
 from cwtorch.audit.pairs import GivenPairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.settings import MAX_FREE, OPTIONS, RULES, Rule, Settings
+from cwtorch.audit.settings import MAX_FREE, OPTIONS, RULES, SettingRule, Settings
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import number
 from cwtorch.errors import InputError
@@ -28,7 +28,7 @@ from cwtorch.io.outputs import PathLike
 from cwtorch.memo import Memo
 
 _RULES = RULES | {
-    "threshold": Rule(lambda name, value: None if value is None else number(name, value, 0), calibrated=True)
+    "threshold": SettingRule(lambda name, value: None if value is None else number(name, value, 0), calibrated=True)
 }
 
 

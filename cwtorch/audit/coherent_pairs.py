@@ -40,7 +40,7 @@ def calibrated(
     grades: list[float] = []
     units: list[Hashable] = []
     owners: list[int] = []
-    samples: list[scales.Sample] = []
+    samples: list[scales.ScaleSample] = []
     round_trips = None if codec is None else RoundTrips(codec, settings)
     for each in batches(source, given, dims=settings.atlas.source_dims, round_trips=round_trips):
         if should_find(each["free"]) and scales.are_fitted(settings.loss):

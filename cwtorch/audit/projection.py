@@ -16,6 +16,7 @@ from cwtorch.audit.pairs import GivenPairs, Images, as_batch, one_batch
 from cwtorch.audit.roles import Roles
 from cwtorch.bounds.relation import Relation, States
 from cwtorch.checks import described
+from cwtorch.devices import same_device
 from cwtorch.errors import InputError
 from cwtorch_kernels.costs.op import role_costs
 from cwtorch_kernels.costs.reference import known_pixels
@@ -63,10 +64,11 @@ def project(
     sources, candidates = as_batch("sources", sources, auditor.atlas.source_dims), as_batch("candidates", candidates)
     images.check_images("sources", sources, auditor.atlas.source_dims, auditor.value_range)
     images.check_images("candidates", candidates, 4, auditor.value_range)
-    if sources.shape[-3:] != candidates.shape[1:] or sources.device != candidates.device:
+    same_device(sources=sources, candidates=candidates)
+    if sources.shape[-3:] != candidates.shape[1:]:
         raise InputError(
-            f"sources was {described(sources)} on {sources.device}, and candidates {described(candidates)} on "
-            f"{candidates.device}. Give them the same channels, height, width and device."
+            f"sources was {described(sources)}, and candidates {described(candidates)}. "
+            "Give them the same channels, height and width."
         )
     if not 0 < len(sources) * len(candidates) <= MAX_PAIRS:
         raise InputError(f"the panel has {len(sources):,}×{len(candidates):,} pairs. Pass 1 to {MAX_PAIRS:.0e}.")

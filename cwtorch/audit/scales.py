@@ -34,7 +34,7 @@ ROUNDING = 1 + 1e-6
 """An audit computes a grade in float32, and a pair that ties with the threshold must pass there too."""
 
 
-class Sample(NamedTuple):
+class ScaleSample(NamedTuple):
     """One coherent pair, audited with the uncalibrated loss."""
 
     excess: np.ndarray
@@ -49,17 +49,17 @@ def are_fitted(loss: Loss) -> bool:
     return isinstance(loss, Adaptive)
 
 
-def samples_of(verdict: Verdict, shape: Sequence[int]) -> list[Sample]:
+def samples_of(verdict: Verdict, shape: Sequence[int]) -> list[ScaleSample]:
     """One for each pair, if the loss has scales."""
     if not isinstance(verdict, FittedVerdict) or verdict.errors is None:
         return []
-    return [Sample(excess, tuple(shape)) for excess in verdict.errors.excess.cpu().numpy()]
+    return [ScaleSample(excess, tuple(shape)) for excess in verdict.errors.excess.cpu().numpy()]
 
 
 def calibrated(
     settings: Settings,
     grades: list[float],
-    samples: Sequence[Sample],
+    samples: Sequence[ScaleSample],
     *,
     units: list[Hashable],
     owners: list[int],

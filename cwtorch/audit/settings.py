@@ -18,7 +18,7 @@ from cwtorch.errors import InputError
 MAX_FREE = 0.5
 
 
-class Rule(NamedTuple):
+class SettingRule(NamedTuple):
     """How an auditor treats one of its settings."""
 
     check: Callable[[str, Any], Any]
@@ -39,21 +39,21 @@ _share, _count = partial(number, least=0, most=1), partial(whole_number, least=0
 class Settings(NamedTuple):
     """`Auditor` describes the fields."""
 
-    atlas: Annotated[Atlas, Rule(_atlas, calibrated=True)]
-    roles: Annotated[Roles, Rule(lambda _, value: checked_roles(value), calibrated=True)]
-    loss: Annotated[Loss, Rule(lambda _, value: as_loss(value), calibrated=True)]
-    value_range: Annotated[Range, Rule(lambda _, value: checked_range(value))]
-    min_support: Annotated[float, Rule(_share, calibrated=True)]
-    min_audited: Annotated[float, Rule(_share)] = 0.01  # below what outpainting or a replaced background leaves
-    exceptions: Annotated[int, Rule(_count, calibrated=True)] = 0
-    free_margin: Annotated[int, Rule(_count)] = 0
-    max_free: Annotated[float, Rule(_share)] = MAX_FREE
+    atlas: Annotated[Atlas, SettingRule(_atlas, calibrated=True)]
+    roles: Annotated[Roles, SettingRule(lambda _, value: checked_roles(value), calibrated=True)]
+    loss: Annotated[Loss, SettingRule(lambda _, value: as_loss(value), calibrated=True)]
+    value_range: Annotated[Range, SettingRule(lambda _, value: checked_range(value))]
+    min_support: Annotated[float, SettingRule(_share, calibrated=True)]
+    min_audited: Annotated[float, SettingRule(_share)] = 0.01  # below what outpainting or a replaced background leaves
+    exceptions: Annotated[int, SettingRule(_count, calibrated=True)] = 0
+    free_margin: Annotated[int, SettingRule(_count)] = 0
+    max_free: Annotated[float, SettingRule(_share)] = MAX_FREE
     action_thresholds: Annotated[
-        dict[str, float] | None, Rule(lambda _, value: None if value is None else dict(value), calibrated=True)
+        dict[str, float] | None, SettingRule(lambda _, value: None if value is None else dict(value), calibrated=True)
     ] = None
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, SettingRule] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Settings, include_extras=True).items()
 }
 PARTS = ("atlas", "roles", "loss")

@@ -76,7 +76,7 @@ def set_threshold(
     grades: list[float] = []
     units: list[Any] = []
     requests: list[str] = []
-    samples: list[scales.Sample] = []
+    samples: list[scales.ScaleSample] = []
     ids: list[str] = []
     left_out: list[str] = []
     with interruptible() as check_interrupt, stream.progress_bar(progress, "Calibrating", len(feed)) as bar:

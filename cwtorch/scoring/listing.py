@@ -191,7 +191,10 @@ def _refuse_duplicates(ids: "pd.Series[str]", where: object) -> None:
 
 
 def _one_spelling(texts: "pd.Series[str]") -> "pd.Series[str]":
-    """Each label as it was first typed, since one unit that is written as 12 and as 12.0 would count as two."""
+    """Each label as it was first typed, since one unit that is written as 12 and as 12.0 would count as two.
+
+    These are identifiers, so they match less freely than `labels.spelling`: `a` and `A`, or 007 and 7, stay apart.
+    """
     texts = texts.str.normalize("NFC").str.replace("[\\s\u00a0]+", " ", regex=True)
     keys = texts.str.normalize("NFKC").str.replace(r"^([0-9]+)\.0$", r"\1", regex=True)
     return texts.groupby(keys).transform("first")

@@ -160,7 +160,7 @@ def test_coverage_holds_by_unit_with_scales_from_the_same_calibration():
         return (np.exp(random.normal(size=(units, 1, 1, 6))) * random.random((units, 2, 4, 6))).reshape(-1, 4, 6)
 
     for _ in range(300):
-        samples = [scales.Sample(each, (3, 64, 64)) for each in draw(29)]
+        samples = [scales.ScaleSample(each, (3, 64, 64)) for each in draw(29)]
         units = np.repeat(range(29), 2).tolist()
         loss, threshold, _ = scales.calibrated(
             settings, [], samples, units=units, owners=[], actions=(), coverage=Fraction(9, 10)

@@ -94,8 +94,7 @@ class Scores:
     def _whose(self, flags: Flags, most: int = 5) -> str:
         counts = flags.sum(1)
         editors = [each for each in np.argsort(-counts, kind="stable") if counts[each]]
-        listed = ", ".join(f"{counts[each]:,} from {self.names[each]!r}" for each in editors[:most])
-        return listed + (f", and some of {len(editors) - most} more editors" if len(editors) > most else "")
+        return first_few(editors, most, show=lambda each: f"{counts[each]:,} from {self.names[each]!r}")
 
 
 def cautions(joined: Joined, scores: Scores) -> list[str]:

@@ -93,7 +93,7 @@ def test_warps_that_fill_and_sources_with_nan_agree_with_the_auditor():
         ({"features0": [0.5, 1]}, "features0 was a float32"),
         ({"features1": [0, -1]}, "features1 .*negative"),
         ({"features1": ["a", "b"]}, "features1 was a list"),
-        ({"candidates": torch.zeros(2, 3, 4, 5)}, "same channels, height, width"),
+        ({"candidates": torch.zeros(2, 3, 4, 5)}, "same channels, height and width"),
         ({"candidates": torch.full((2, 3, 4, 4), 255.0)}, "candidates has values from 255"),
         ({"sources": torch.zeros(0, 3, 4, 4)}, "0×2 pairs"),
         ({"states": 1}, "rows"),

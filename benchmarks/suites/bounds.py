@@ -17,6 +17,10 @@ from benchmarks.harness import Contest
 agree = partial(np.testing.assert_allclose, rtol=0, atol=1e-6)
 
 
+def both_ends(bounds):
+    return [bounds.lower.item(), bounds.upper.item()]
+
+
 def sum_matrix(rows, cols, states):
     edges = np.tile(np.arange(len(rows)), 2)
     return scipy.sparse.csr_array((np.ones(len(edges)), (np.r_[rows, states + cols], edges)))
@@ -44,8 +48,7 @@ def large(device, states, payoff, shuffled=False, width=5, smooth=False, pot=Tru
     mu0, mu1 = (np.bincount(index, plan / plan.sum(), states) for index in (rows, cols))
 
     def product():
-        bounds = cw.sharp_bounds(mu0, mu1, lambda *_: values, cw.Relation.from_edges(rows, cols, states))
-        return [bounds.lower.item(), bounds.upper.item()]
+        return both_ends(cw.sharp_bounds(mu0, mu1, lambda *_: values, cw.Relation.from_edges(rows, cols, states)))
 
     def two_pot_calls():
         # Both costs are kept positive, which POT's artificial arcs need. `emd` is faster than `emd2`.
@@ -68,8 +71,7 @@ def monotone(device, states, pot=True):
     mu1 = 0.7 * mu0 + 0.3 * np.bincount(np.arange(1, states + 1).clip(max=states - 1), mu0)
 
     def product():
-        bounds = cw.sharp_bounds(mu0, mu1, "improvement", cw.Relation.monotone(states))
-        return [bounds.lower.item(), bounds.upper.item()]
+        return both_ends(cw.sharp_bounds(mu0, mu1, "improvement", cw.Relation.monotone(states)))
 
     def two_pot_calls():
         cells = np.triu_indices(states)
@@ -79,6 +81,59 @@ def monotone(device, states, pot=True):
         return [low - 1, 2 - high]
 
     return Contest(product, {"two POT sparse calls": two_pot_calls} if pot else {}, agree)
+
+
+def unrestricted(device, states, payoff):
+    """Both ends with no relation, for random laws."""
+    rng = np.random.default_rng(states)
+    mu0, mu1 = rng.dirichlet(np.ones(states), 2)
+    table = rng.random((states, states)) if payoff == "random" else np.triu(np.ones((states, states)), 1)
+
+    def two_pot_calls():
+        low, high = (ot.emd(mu0, mu1, cost, 10**9, log=True)[1]["cost"] for cost in (table, 1 - table))
+        return [low, 1 - high]
+
+    return Contest(lambda: both_ends(cw.sharp_bounds(mu0, mu1, table)), {"two POT calls": two_pot_calls}, agree)
+
+
+def bell(states, centre):
+    heights = np.exp(-0.5 * ((np.arange(states) / states - centre) / 0.15) ** 2)
+    return heights / heights.sum()
+
+
+def by_linprog(values, **program):
+    """Both ends by SciPy's HiGHS, for a program in masses times 1,000, since its tolerances are absolute."""
+    return [sign * linprog(sign * values, **program).fun / 1000 for sign in (1, -1)]
+
+
+def one_inequality(device, states, kind):
+    """P(Y₁ > Y₀) for two bells, if at most 5% of the units move further than K/7: as a budget, or as a constraint."""
+    mu0, mu1, width = bell(states, 0.45), bell(states, 0.55), states // 7
+    rows, cols = np.divmod(np.arange(states**2), states)
+    far = cw.bounds.Constraint(lambda y0, y1: (y0 - y1).abs() > width, upper=0.05)
+    asked = (
+        {"relation": cw.Relation.band(states, width), "budget": 0.05} if kind == "budget" else {"constraints": [far]}
+    )
+    program = {"A_eq": sum_matrix(rows, cols, states), "b_eq": 1000 * np.r_[mu0, mu1]}
+    peer = partial(by_linprog, 1.0 * (cols > rows), A_ub=[abs(rows - cols) > width], b_ub=[50], **program)
+    return Contest(lambda: both_ends(cw.sharp_bounds(mu0, mu1, "improvement", **asked)), {"linprog": peer}, agree)
+
+
+def three_regimes(device, states, highs):
+    """The share of units that rise twice, for three bells and no relation."""
+    laws, cells = [bell(states, centre) for centre in (0.4, 0.5, 0.6)], np.indices((states,) * 3).reshape(3, -1)
+
+    def rises_twice(y0, y1, y2):
+        return (y0 < y1) & (y1 < y2)
+
+    def whole_program():
+        nodes, places = cells + states * np.arange(3)[:, None], np.tile(np.arange(states**3), 3)
+        sums = scipy.sparse.csr_array((np.ones(len(places)), (nodes.ravel(), places)))
+        return by_linprog(1.0 * rises_twice(*cells), A_eq=sums, b_eq=1000 * np.concatenate(laws))
+
+    return Contest(
+        lambda: both_ends(cw.joint_bounds(laws, rises_twice)), {"linprog": whole_program} if highs else {}, agree
+    )
 
 
 def batch(device, programs, states=10):
@@ -151,15 +206,15 @@ def confidence(device):
     return Contest(product, {"linprog loop": linprog_loop}, agree)
 
 
-# To keep the suite short, cvxpy stops at K = 10,000 in order, and POT on a 0/1 payoff at K = 10,000.
+# To keep the suite short, cvxpy stops at K = 1,000, and POT where it would take over ten seconds.
 CASES = {
-    f"band K={states} {payoff}{' shuffled' * shuffled}": partial(
+    f"band K={states} {payoff}{' shuffled' if shuffled else ''}": partial(
         large,
         states=states,
         payoff=payoff,
         shuffled=shuffled,
-        pot=states <= 10_000 or payoff == "random",
-        cvxpy=states <= 1000 or (states <= 10_000 and not shuffled),
+        pot=states * (10 if payoff == "0/1" else 1) * (2 if shuffled else 1) <= 100_000,
+        cvxpy=states <= 1000,
     )
     for states in (1000, 10_000, 100_000)
     for payoff in ("random", "0/1")
@@ -169,13 +224,25 @@ CASES |= {
     "bell-shaped K=10000 random": partial(large, states=10_000, payoff="random", smooth=True),
     "bell-shaped K=10000 0/1": partial(large, states=10_000, payoff="0/1", smooth=True),
     "bell-shaped K=100000 0/1": partial(large, states=100_000, payoff="0/1", smooth=True, pot=False),
+    "bell-shaped K=1000000 0/1": partial(large, states=1_000_000, payoff="0/1", smooth=True, pot=False),
     "width 1 K=20000 random": partial(large, states=20_000, payoff="random", width=1),
     "width 50 K=3000 random": partial(large, states=3000, payoff="random", width=50),
     "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),
     "scattered K=5000 random": partial(large, states=5000, payoff="random", width=None),
     "scattered K=5000 0/1": partial(large, states=5000, payoff="0/1", width=None),
+    "scattered K=50000 0/1": partial(large, states=50_000, payoff="0/1", width=None, pot=False),
     "monotone K=1000": partial(monotone, states=1000),
     "monotone K=3000": partial(monotone, states=3000, pot=False),
+    **{
+        f"unrestricted K={states} {payoff}": partial(unrestricted, states=states, payoff=payoff)
+        for states in (10, 1000)
+        for payoff in ("random", "0/1")
+    },
+    **{f"{kind} K=200": partial(one_inequality, states=200, kind=kind) for kind in ("budget", "constraint")},
+    **{
+        f"three regimes K={states}": partial(three_regimes, states=states, highs=states < 100)
+        for states in (5, 50, 120)
+    },
     **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000, 10_000)},
     "confidence 1800": confidence,
 }

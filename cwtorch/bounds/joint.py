@@ -25,7 +25,7 @@ from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
 
 MAX_REGIMES = 20
-MAX_STATES = 5_000
+MAX_STATES = 2_000
 """The most states of all regimes together. HiGHS's time grows about as their square."""
 
 

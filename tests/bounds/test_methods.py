@@ -1,5 +1,8 @@
 """The methods that take over from the plain simplex: each must run where it should, and agree with POT or SciPy."""
 
+from contextlib import nullcontext
+
+import highspy
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
@@ -112,3 +115,13 @@ def test_highs_resumes_and_generates_columns(monkeypatch, limit):
     assert ends(found) == pytest.approx(oracle.sharp(*laws, payoff, everything, 0, None, [weights.ravel()], [limit]))
     with pytest.raises(cw.InfeasibleError, match="constraints"):
         cw.sharp_bounds(*laws, payoff, constraints=[Constraint(weights, upper=-0.31)])
+
+
+@pytest.mark.parametrize("failures", [2, 100])
+def test_highs_starts_afresh_after_a_numerical_failure_but_not_for_ever(monkeypatch, failures):
+    statuses, honest = [highspy.HighsModelStatus.kSolveError] * failures, highspy.Highs.getModelStatus
+    monkeypatch.setattr(highspy.Highs, "getModelStatus", lambda model: statuses.pop() if statuses else honest(model))
+    with pytest.raises(cw.SolverError, match="Solve error") if failures > highs._RESTARTS else nullcontext():
+        assert ends(cw.sharp_bounds(oracle.MU0, oracle.MU1, "improvement", solver="highs")) == pytest.approx(
+            [0.35, 0.8]
+        )

@@ -27,6 +27,7 @@ _OPTIONS = {
 }
 _FEW_CELLS, _CELLS_PER_ROW = 2000, 16  # up to either, HiGHS is given every cell at once
 _PIVOTS_PER_RUN = 2000  # Ctrl-C is answered between runs
+_RESTARTS = 5
 _Status = highspy.HighsModelStatus
 
 
@@ -71,12 +72,16 @@ class _Model:
 
     def _optimise(self, cost: Floats) -> bool:
         """Minimise `cost` over all cells. Returns whether the program is feasible."""
-        pivots, best = self.max_iterations, np.inf
+        pivots, best, restarts = self.max_iterations, np.inf, _RESTARTS
         while True:
             self.highs.setOptionValue("simplex_iteration_limit", min(pivots, _PIVOTS_PER_RUN))
             self.highs.run()
             status, pivots = self.highs.getModelStatus(), pivots - self.highs.getInfo().simplex_iteration_count
             if status == _Status.kIterationLimit and pivots > 0:
+                continue
+            if status in (_Status.kSolveError, _Status.kUnknown) and restarts:  # a nearly singular basis
+                self.highs.clearSolver()
+                restarts -= 1
                 continue
             if status == _Status.kInfeasible:
                 return False

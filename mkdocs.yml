@@ -68,7 +68,7 @@ nav:
       - Comparing editors: comparing.md
   - Counterfactual features:
       - Bounds: bounds.md
-      - The dual method: dual.md
+      - Confidence intervals and trials: intervals.md
       - Causal models: counterfactuals.md
   - Reference:
       - API:
@@ -89,8 +89,12 @@ nav:
       - CUDA launches: results/launches.md
       - CUDA instructions: results/kernels.md
       - Bounds: results/bounds.md
+      - Confidence intervals: results/intervals.md
       - Causal models: results/counterfactuals.md
   - Inside cwtorch:
       - Architecture: architecture.md
       - CUDA kernels: cuda.md
+      - Why "auto" covers: interval-proofs.md
+      - Why "dual" covers: dual.md
       - Development: development.md
+      - Contributing: contributing.md

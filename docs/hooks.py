@@ -9,7 +9,11 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-ROOT_PAGES = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
+ROOT_PAGES = {
+    ROOT / "README.md": "index.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
+    ROOT / "CONTRIBUTING.md": "contributing.md",
+}
 RELATIVE_LINK = re.compile(r"(?<=\]\()(?!https?:)[\w./-]+\.\w+(?=[)#])")
 DOCTEST = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 
@@ -37,7 +41,7 @@ def _page(path: Path) -> tuple[str, list[Path]]:
 
 
 def on_files(files, config):
-    """Add the README, the changelog, and each example or script that a page links to."""
+    """Add the pages in the root of the repository, and each example or script that a page links to."""
     waiting = [*ROOT_PAGES, *(DOCS / file.src_uri for file in files.documentation_pages())]
     while waiting:
         path = waiting.pop()

@@ -42,6 +42,7 @@ def digits(device, count, threshold, side=4):
 CASES = {
     "project 2000×2000, 16 roles, threshold 0.025": partial(digits, count=2000, threshold=0.025),
     "project 2000×2000, 16 roles, threshold 0.3": partial(digits, count=2000, threshold=0.3),
+    "project 6400×6400, 16 roles, threshold 0.025": partial(digits, count=6400, threshold=0.025),
     "project 100×100, 49 roles, threshold 0.03": partial(digits, count=100, threshold=0.03, side=7),
     "project 100×100, 49 roles, threshold 0.6": partial(digits, count=100, threshold=0.6, side=7),
 }

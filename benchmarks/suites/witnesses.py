@@ -226,6 +226,8 @@ CASES = {
     },
     "dssim, 16×4×3×256²": case(structural, 16, 4, 3, 256, compiled=True),
     "dssim, 2000×5×1×28²": case(structural, 2000, 5, 1, 28),
+    "dssim, 20000×5×1×28²": case(structural, 20_000, 5, 1, 28),
+    "dssim, 1×2×3×32²": case(structural, 1, 2, 3, 32),
     "dssim, 1×2×3×1000²": case(structural, 1, 2, 3, 1000),
     "dssim and its gradient, 8×4×3×256²": case(structural, 8, 4, 3, 256, backward=True),
     "features, ResNet maps, 16×4×3×256²": case(features, 16, 4, 256, RESNET, compiled=True),

@@ -87,7 +87,7 @@ def project(
         action_indices(action, evaluator.atlas.actions, len(sources), sources.device)  # refuses an unknown one
     if evaluator.pixel_loss is not None:
         values = as_float(candidates, auditor.value_range).to(evaluator.dtype).contiguous()
-        typical = values[:: max(len(values) // 256, 1)].nanmean(0)
+        typical = values[:: max(len(values) // 32, 1)].nanmean(0)
     tile_size = max(TILE_VALUES // max(len(evaluator.atlas.names) * candidates[0].numel(), len(candidates)), 1)
     row_codes, column_codes = (rows * width).to(sources.device), columns.to(sources.device)
     found = row_codes.new_empty(0)  # sorted codes of the feature pairs

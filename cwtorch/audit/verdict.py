@@ -194,6 +194,7 @@ def decide(
     exceptions: int,
     diagnostics: bool,
     tally: Tally | None = None,
+    launches: Launches | None = None,
 ) -> Verdict:
     """The verdict on a table, with its gradient. `allowed` (R,Q) flags the witnesses of the requested action."""
     locate = recorded(evidence.costs) or transformed()
@@ -205,6 +206,7 @@ def decide(
         diagnostics=diagnostics,
         locate=locate,
         tally=tally,
+        launches=launches,
     )
 
     def with_gradient(grade: Tensor, cell: Tensor) -> Tensor:

@@ -119,7 +119,8 @@ class Evaluator(ABC):
     def explain(self, batch: PairBatch, threshold: float) -> Explanation:
         """Why the one pair of `batch` is accepted or rejected."""
         evidence, exceptions = self.evidence(batch), self.settings.exceptions
-        verdict = self._decide(evidence, batch, Request(threshold, diagnostics=True))
+        launches = self.launches(("explain", threshold, type(batch.action)))
+        verdict = self._decide(evidence, batch, Request(threshold, diagnostics=True), launches)
         self._refuse_mistakes(batch, reason_codes(verdict))
         scope = self.scope(batch)
         why = explain_table(self._explained_costs(evidence, scope), verdict, exceptions, **self._details(batch))
@@ -211,7 +212,9 @@ class Evaluator(ABC):
         source = source if self._miniature else None
         return Evidence(costs, support, scope.pixels, scope.least_pixels, area, reasons, source, self._miniature)
 
-    def _decide(self, evidence: Evidence, batch: PairBatch, request: Request) -> Verdict:
+    def _decide(
+        self, evidence: Evidence, batch: PairBatch, request: Request, launches: Launches | None = None
+    ) -> Verdict:
         return decide(
             evidence,
             allowed=self.allowed(batch),
@@ -219,6 +222,7 @@ class Evaluator(ABC):
             exceptions=self.settings.exceptions,
             diagnostics=request.diagnostics,
             tally=request.tally,
+            launches=launches,
         )
 
     def _action_scales(self) -> Tensor | None:

@@ -70,7 +70,7 @@ class Explanation(Facts):
 def summary(verdict: Verdict, exceptions: int, candidates: list[int]) -> dict[str, Any]:
     """The fields of an `Explanation` that come straight from the verdict on its one pair."""
     assert verdict.local is not None
-    grade, witness = verdict.deciding_grade, verdict.deciding_witness
+    grade, witness = verdict.deciding_grade, int(verdict.deciding_witness)
     return {
         "accepted": bool(verdict.accepted),
         "valid": bool(verdict.valid),
@@ -80,7 +80,7 @@ def summary(verdict: Verdict, exceptions: int, candidates: list[int]) -> dict[st
         "audited": float(verdict.audited),
         "threshold": verdict.threshold,
         "exceptions": exceptions,
-        "witness": int(witness) if int(witness) in candidates else candidates[0],
+        "witness": witness if witness in candidates else candidates[0],
         "candidates": candidates,
     }
 
@@ -96,13 +96,13 @@ def explain_table(
     certificate = []
     if loads.min() > exceptions:
         # Among roles that rule out equally many witnesses, take the one that the best witness misses most.
-        worst = np.nan_to_num(costs.numpy()[known["witness"]].astype(float), nan=1e9, posinf=1e9)
+        worst = np.fmin(abs(costs.numpy()[known["witness"]]), 1e9, dtype=float)  # which takes the place of NaN too
         certificate = minimal_transversal(nerve.weights, exceptions + 1, 0.5 * worst / (worst.max() + 1e-30))
     loads = np.where(np.isfinite(table).all(1), loads, costs.shape[1] + 1)
-    tied = [candidates[index] for index in np.flatnonzero(loads == loads.min())]
+    tied = [candidates[index] for index in (loads == loads.min()).nonzero()[0].tolist()]
     kept = known["witness"] if known["witness"] in tied else tied[0]
     given_up = nerve.weights[candidates.index(kept)] if known["grade"] < np.inf else np.ones(costs.shape[1])
-    repair = np.flatnonzero(given_up).tolist()
+    repair = given_up.nonzero()[0].tolist()
     return Explanation(
         **known,
         **details,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cwtorch.audit.explain.pixels import Flags, Numbers, Pixels
 from cwtorch.audit.explain.steps import Field, Patches, for_each_value
@@ -32,19 +33,24 @@ class Motion(NamedTuple):
 
 def _integer_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches) -> tuple[Numbers, Numbers]:
     """Each patch's best integer shift, and its variance with none. `padded` is the witness, with NaN around it."""
-    (height, width), known, filled = edit.shape, np.isfinite(padded), np.nan_to_num(padded)
+    known, filled = np.isfinite(padded), np.nan_to_num(padded)
     least = np.maximum(patches.sums(keep) / 2, patches.side**2 / 4)
+    row, column = patches.painted(np.indices(patches.shape).transpose(1, 2, 0)).transpose(2, 0, 1)
+    in_row, in_column = (np.eye(each[-1] + 1, dtype=edit.dtype)[each] for each in (row[:, 0], column[0]))
+    # These are indexed by REACH + down and REACH + right.
+    known, filled = (sliding_window_view(each, edit.shape)[::-1, ::-1] for each in (known, filled))
 
-    def variance(right: int, down: int) -> Numbers:
-        window = np.s_[REACH - down : REACH - down + height, REACH - right : REACH - right + width]
-        both = known[window] & keep
-        difference, count = (edit - filled[window]) * both, patches.sums(both)
-        mean, square = (patches.sums(each) / np.maximum(count, 1) for each in (difference, difference**2))
+    def variances_of(line: int) -> Numbers:
+        """For all shifts to the right, with one shift down."""
+        both = (known[line] & keep).astype(edit.dtype)
+        difference = (edit - filled[line]) * both
+        count, total, squares = (in_row.T @ each @ in_column for each in (both, difference, difference**2))
+        mean, square = total / np.maximum(count, 1, dtype=float), squares / np.maximum(count, 1, dtype=float)
         return np.where(count >= least, np.maximum(square - mean**2, 0), np.inf)
 
     offsets = range(-REACH, REACH + 1)
     tried = np.array(sorted(((x, y) for x in offsets for y in offsets), key=lambda shift: math.hypot(*shift)))
-    variances = np.stack([variance(right, down) for right, down in tried])
+    variances = np.stack([variances_of(REACH + down) for down in offsets])[REACH + tried[:, 1], REACH + tried[:, 0]]
     # Along an edge, or where there is nothing to see, a long shift must do clearly better than a short one.
     return tried[((variances + NOISE_FLOOR) * (1 + 0.05 * np.hypot(*tried.T))[:, None, None]).argmin(0)], variances[0]
 

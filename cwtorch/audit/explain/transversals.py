@@ -27,7 +27,7 @@ def minimal_transversal(weights: Weights, need: int, merit: NDArray[np.floating]
         chosen.append(role := int(gain.argmax()))
         gain[role] = -np.inf
         loads += weights[:, role]
-        closed = np.flatnonzero(open_ & (loads >= need))
+        (closed,) = (open_ & (loads >= need)).nonzero()
         open_[closed] = False
         if not open_.any():
             break

@@ -24,7 +24,7 @@ from cwtorch_kernels.inputs import Comparison, Layout, Scope
 from cwtorch_kernels.screen.op import screen_pairs
 from cwtorch_kernels.screen.reference import ACCEPTED, UNSURE
 
-MAX_PAIRS = 10**12
+MAX_PAIRS, FEW_CODES = 10**12, 1 << 16
 TILE_VALUES = 1 << 24
 """Sources are taken a few at a time, so that neither their witnesses nor their row of results is larger."""
 
@@ -90,7 +90,7 @@ def project(
         typical = values[:: max(len(values) // 32, 1)].nanmean(0)
     tile_size = max(TILE_VALUES // max(len(evaluator.atlas.names) * candidates[0].numel(), len(candidates)), 1)
     row_codes, column_codes = (rows * width).to(sources.device), columns.to(sources.device)
-    found = row_codes.new_empty(0)  # sorted codes of the feature pairs
+    found = row_codes.new_empty(0)  # codes of the feature pairs
     for first in range(0, len(sources), tile_size):
         tile = panel_batch.take(slice(first, first + tile_size))
         if evaluator.pixel_loss is None:
@@ -101,9 +101,9 @@ def project(
         i, j = places.T
         codes, sure = row_codes[first:][i] + column_codes[j], verdicts[i, j] == ACCEPTED
         if sure.all():
-            found = torch.cat([found, codes]).unique()
+            found = _gathered(found, codes)
             continue
-        found, places, codes = torch.cat([found, codes[sure]]).unique(), places[~sure], codes[~sure]
+        found, places, codes = _gathered(found, codes[sure]), places[~sure], codes[~sure]
         # What the screen cannot tell, the auditor decides, unless those features are related already.
         size = max(TILE_VALUES // sources[0].numel() // 4, 1)
         while len(unknown := torch.isin(codes, found, invert=True).nonzero()[:, 0]):
@@ -111,9 +111,15 @@ def project(
             pairs, edits = tile.take(places[now, 0]), candidates[places[now, 1]]
             options: dict[str, Any] = {"action": pairs.action, "free": pairs.free, "roles": pairs.roles}
             accepted = auditor(pairs.source, edits, diagnostics=False, **options).accepted
-            found, places, codes = torch.cat([found, codes[now][accepted]]).unique(), places[later], codes[later]
+            found, places, codes = _gathered(found, codes[now][accepted]), places[later], codes[later]
     related_rows, related_columns = np.divmod(found.cpu().numpy(), width)
     return Relation.from_edges(related_rows, related_columns, states, origin=origin)
+
+
+def _gathered(found: Tensor, codes: Tensor) -> Tensor:
+    """Both lists. A relation drops repeats itself, so here they are dropped only to save memory."""
+    both = torch.cat([found, codes])
+    return both.unique() if len(both) > FEW_CODES else both
 
 
 def _states(name: str, features: Any, panel: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ CASES = {
 @pytest.mark.parametrize("asked", [False, True])
 def test_agrees_with_the_auditor_even_at_the_threshold(case, asked, device, monkeypatch):
     monkeypatch.setattr("cwtorch.audit.projection.TILE_VALUES", 5000)
+    monkeypatch.setattr("cwtorch.audit.projection.FEW_CODES", 20)
     atlas, loss, kind = CASES[case]
     sources, candidates = panels(atlas, device)
     auditor = cw.Auditor(atlas, cw.grid(2, 2), loss, exceptions=1, threshold=0)

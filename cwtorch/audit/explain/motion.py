@@ -11,6 +11,8 @@ from cwtorch.audit.explain.steps import Field, Patches, for_each_value
 
 REACH = 9
 """The longest shift that is looked for, in the reduced picture's pixels."""
+BLOCK_VALUES = 1 << 15
+"""Shifts are tried together up to this many pixels in all, which stay in the cache."""
 NOISE_FLOOR, BEST_PRECISION = 0.004**2, 0.15
 """The variance of a perfect match, and the least error, in pixels, that any patch's shift is credited with."""
 MISMATCH = 0.35
@@ -33,24 +35,25 @@ class Motion(NamedTuple):
 
 def _integer_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches) -> tuple[Numbers, Numbers]:
     """Each patch's best integer shift, and its variance with none. `padded` is the witness, with NaN around it."""
-    known, filled = np.isfinite(padded), np.nan_to_num(padded)
+    edit, known, filled = edit.astype(np.float32), np.isfinite(padded), np.nan_to_num(padded).astype(np.float32)
     least = np.maximum(patches.sums(keep) / 2, patches.side**2 / 4)
     row, column = patches.painted(np.indices(patches.shape).transpose(1, 2, 0)).transpose(2, 0, 1)
     in_row, in_column = (np.eye(each[-1] + 1, dtype=edit.dtype)[each] for each in (row[:, 0], column[0]))
     # These are indexed by REACH + down and REACH + right.
     known, filled = (sliding_window_view(each, edit.shape)[::-1, ::-1] for each in (known, filled))
 
-    def variances_of(line: int) -> Numbers:
-        """For all shifts to the right, with one shift down."""
-        both = (known[line] & keep).astype(edit.dtype)
-        difference = (edit - filled[line]) * both
+    def variances_of(shifts: Numbers) -> Numbers:
+        windows = REACH + shifts[:, 1], REACH + shifts[:, 0]
+        both = (known[windows] & keep).astype(edit.dtype)
+        difference = (edit - filled[windows]) * both
         count, total, squares = (in_row.T @ each @ in_column for each in (both, difference, difference**2))
         mean, square = total / np.maximum(count, 1, dtype=float), squares / np.maximum(count, 1, dtype=float)
         return np.where(count >= least, np.maximum(square - mean**2, 0), np.inf)
 
     offsets = range(-REACH, REACH + 1)
     tried = np.array(sorted(((x, y) for x in offsets for y in offsets), key=lambda shift: math.hypot(*shift)))
-    variances = np.stack([variances_of(REACH + down) for down in offsets])[REACH + tried[:, 1], REACH + tried[:, 0]]
+    together = max(BLOCK_VALUES // edit.size, 1)
+    variances = np.concatenate([variances_of(tried[at : at + together]) for at in range(0, len(tried), together)])
     # Along an edge, or where there is nothing to see, a long shift must do clearly better than a short one.
     return tried[((variances + NOISE_FLOOR) * (1 + 0.05 * np.hypot(*tried.T))[:, None, None]).argmin(0)], variances[0]
 

@@ -102,8 +102,11 @@ def bell(states, centre):
 
 
 def by_linprog(values, **program):
-    """Both ends by SciPy's HiGHS, for a program in masses times 1,000, since its tolerances are absolute."""
-    return [sign * linprog(sign * values, **program).fun / 1000 for sign in (1, -1)]
+    """Both ends by SciPy's HiGHS, for a program in masses times 1,000, since its tolerances are absolute.
+
+    Its presolve would take most of the time.
+    """
+    return [sign * linprog(sign * values, **program, options={"presolve": False}).fun / 1000 for sign in (1, -1)]
 
 
 def one_inequality(device, states, kind):
@@ -241,7 +244,7 @@ CASES |= {
     **{f"{kind} K=200": partial(one_inequality, states=200, kind=kind) for kind in ("budget", "constraint")},
     **{
         f"three regimes K={states}": partial(three_regimes, states=states, highs=states < 100)
-        for states in (5, 50, 120)
+        for states in (5, 40, 120)
     },
     **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000, 10_000)},
     "confidence 1800": confidence,

@@ -19,9 +19,10 @@ from cwtorch_kernels.threads import interrupted
 
 _STEPS = 30
 _CENTRING = 0.2  # the share of the duality gap that a step aims to leave
-_GAP = 1e-2  # of the largest payoff: close enough
+# A join mends an error e in the flow over about e·N nodes, so these two are divided by N.
+_GAP = 1000.0  # as a share of the largest payoff: close enough
+_SPARE = 20.0  # the share of the flow that is taken back, as room to meet the marginals exactly
 _UNPLACED = 1e-4  # of the first error in the marginals: close enough
-_KEPT = 1 - 1e-3  # of the flow. The rest leaves room to meet the marginals exactly.
 _ENTRIES = 16  # of the matrix for each arc, beyond which the network is not narrow
 
 _float_kernel = partial(network_kernel, fastmath={"reassoc", "contract", "arcp"})
@@ -128,13 +129,13 @@ def _begin(net: Network, payoff: Floats, end: int, masses: Ints, point: _Point) 
 
 
 @network_kernel
-def _round_into(net: Network, near: Floats, masses: Ints, feasible: Ints) -> bool:
+def _round_into(net: Network, near: Floats, spare: float, masses: Ints, feasible: Ints) -> bool:
     """Replace `feasible` by an integer flow close to `near`, if short searches can give it exactly these `masses`."""
     flow, left = np.zeros_like(feasible), masses.copy()
     for arc in range(len(flow)):
         tail, head = net.tail[arc], net.head[arc]
         if near[arc] > 0:
-            flow[arc] = min(np.int64(min(_KEPT * near[arc], 2.0**62)), left[tail], left[head])
+            flow[arc] = min(np.int64(min((1 - spare) * near[arc], 2.0**62)), left[tail], left[head])
             left[tail], left[head] = left[tail] - flow[arc], left[head] - flow[arc]
     fill_in_order(
         net, flow, left, np.empty(len(left) + 1, np.int64), np.empty_like(net.state), np.empty_like(net.state)
@@ -164,10 +165,12 @@ def move_towards_optimum(
             continue
         node_masses(net, feasible_flows[item, end], masses)
         _begin(net, payoffs[item % len(payoffs), end % payoffs.shape[1]], end, masses, point)
-        gap = unplaced = 1.0
+        gap, unplaced, spare = 1.0, 1.0, min(_SPARE / nodes, 1e-3)
         for step in range(_STEPS):
             taken, gap = _step(net, point, matrix, _CENTRING * gap)
             unplaced *= 1 - taken
-            is_close = (gap < _GAP and unplaced < _UNPLACED) or step == _STEPS - 1
-            if interrupted() or (is_close and _round_into(net, point.flow, masses, feasible_flows[item, end])):
+            is_close = (gap < min(_GAP / nodes, 1e-2) and unplaced < _UNPLACED) or step == _STEPS - 1
+            if interrupted() or (is_close and _round_into(net, point.flow, spare, masses, feasible_flows[item, end])):
                 break
+            if is_close:
+                spare = min(4 * spare, 1e-2)

@@ -227,7 +227,6 @@ CASES |= {
     "bell-shaped K=10000 random": partial(large, states=10_000, payoff="random", smooth=True),
     "bell-shaped K=10000 0/1": partial(large, states=10_000, payoff="0/1", smooth=True),
     "bell-shaped K=100000 0/1": partial(large, states=100_000, payoff="0/1", smooth=True, pot=False),
-    "bell-shaped K=1000000 0/1": partial(large, states=1_000_000, payoff="0/1", smooth=True, pot=False),
     "width 1 K=20000 random": partial(large, states=20_000, payoff="random", width=1),
     "width 50 K=3000 random": partial(large, states=3000, payoff="random", width=50),
     "width 50 K=3000 0/1": partial(large, states=3000, payoff="0/1", width=50),

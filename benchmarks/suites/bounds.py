@@ -245,6 +245,6 @@ CASES |= {
         f"three regimes K={states}": partial(three_regimes, states=states, highs=states < 100)
         for states in (5, 40, 120)
     },
-    **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000, 10_000)},
+    **{f"batch B={programs} K=10": partial(batch, programs=programs) for programs in (256, 2000)},
     "confidence 1800": confidence,
 }

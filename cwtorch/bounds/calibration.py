@@ -27,7 +27,7 @@ def clopper_pearson(hits: Any, trials: Any, tail: Floats | float) -> tuple[Float
 
     low = np.where(hits > 0, betaincinv(np.where(hits > 0, hits, 1), trials - hits + 1, tail), 0.0)
     high = np.where(hits < trials, betainccinv(hits + 1, np.where(hits < trials, trials - hits, 1), tail), 1.0)
-    return low, high
+    return np.fmax(low, 0), np.fmin(high, 1)  # SciPy gives NaN for some tails far below 1e-100
 
 
 def bounded_mean(shares: Floats, tail: float) -> tuple[float, float]:

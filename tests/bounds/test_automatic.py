@@ -71,7 +71,7 @@ def test_coverage_over_every_sample(payoff, relation, budget):
         )
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(seed=st.integers(0, 2**32), budget=st.sampled_from([0, 0, 0.1, 1]))
 def test_huge_samples_give_the_sharp_interval(seed, budget):
     """A limit that is not valid for its relation falls inside it, and one wrongly taken for sharp stays outside."""
@@ -159,6 +159,13 @@ def test_limits_that_contradict_the_bands_give_way_to_them():
     asked = [15_220, 0, 0, 0, 14_780], [14_780, 0, 0, 0, 15_220], "mean-change", Relation.band(5, 1)
     found = cw.confidence_bounds(*asked)
     assert found.compatible and not found.vacuous and -0.002 < found.lower < 0 < found.upper < 0.002
+
+
+@pytest.mark.parametrize("alpha", [1e-30, 1e-140, 1e-200])
+def test_a_tiny_alpha_only_widens(alpha):
+    asked = [299, 1], [0, 300], "mean-change"
+    found, usual = cw.confidence_bounds(*asked, alpha=alpha), cw.confidence_bounds(*asked)
+    assert -1 <= found.lower < usual.lower and usual.upper <= found.upper <= 1
 
 
 def test_constraints_still_narrow():

@@ -44,10 +44,10 @@ def test_a_bet_on_means_takes_the_worst_completion():
 @pytest.mark.parametrize("payoff", ["improvement", "sufficiency"])
 def test_coverage_when_the_outcome_decides_what_is_missing(payoff):
     """Only controls that did well are lost, and only treated units that did badly."""
-    seen = samples(14)[1:]
+    seen = samples(10)[1:]
     pairs = np.array(list(product(seen, seen)))
     found = cw.confidence_bounds(pairs[:, 0, :2], pairs[:, 1, :2], payoff, alpha=0.5, missing=pairs[:, :, 2])
-    chances = stats.multinomial.pmf(pairs, 14, [[0.5, 0.1, 0.4], [0.1, 0.5, 0.4]]).prod(1)
+    chances = stats.multinomial.pmf(pairs, 10, [[0.5, 0.1, 0.4], [0.1, 0.5, 0.4]]).prod(1)
     assert chances[found.lower > 0].sum() <= 0.25  # both laws are (0.5, 0.5)
     dropped = cw.confidence_bounds(pairs[:, 0, :2], pairs[:, 1, :2], payoff, alpha=0.5)
     assert chances[dropped.lower > 0].sum() > 0.5

@@ -16,6 +16,7 @@ from cwtorch_kernels.jit import inlined, kernel, run_ranges
 MAX_EXACT_UNITS = 1_000_000
 """Above this, the sums over samples take too long, and two one-sample limits are added instead."""
 
+_LEAST_TAIL = 1e-150  # whose products with other small chances do not underflow
 _STRIPS = 128
 _STRIDE = 79  # visits the strips far apart, so that few of them move the limit
 _CORNER = 0.01  # of the tail, for each of two one-sample limits that confine the search
@@ -41,7 +42,7 @@ class Overlaps(NamedTuple):
 
     def approximate(self, tail: float) -> Floats:
         """Newcombe's limit. It has no guarantee, and only says which pairs are worth an exact limit."""
-        z = abs(ndtri(tail))
+        z = abs(ndtri(max(tail, _LEAST_TAIL)))
         margin0 = _wilson_margin.py_func(self.hits0, self.units0, z) * ~self.whole0  # type: ignore[attr-defined]
         margin1 = _wilson_margin.py_func(self.hits1, self.units1, z) * ~self.whole1  # type: ignore[attr-defined]
         share0 = np.where(self.whole0, 1, self.hits0 / self.units0)
@@ -53,7 +54,7 @@ class Overlaps(NamedTuple):
         """Limits that each exceed p + q − 1 with probability at most `tail`, where `chosen`; elsewhere −1."""
         hits0, units0, hits1, units1, whole0, whole1 = self.pick(chosen)
         paired = ~(whole0 | whole1)
-        summed = paired & (np.maximum(units0, units1) <= MAX_EXACT_UNITS)
+        summed = paired & (np.maximum(units0, units1) <= MAX_EXACT_UNITS) & (tail >= _LEAST_TAIL)
         tails = tail * np.where(summed, _CORNER, np.where(paired, 0.5, 1))
         least0 = np.where(whole0, 1, clopper_pearson(hits0, units0, tails)[0])
         least1 = np.where(whole1, 1, clopper_pearson(hits1, units1, tails)[0])

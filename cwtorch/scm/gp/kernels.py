@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from gpytorch import constraints, kernels, settings
 from torch import Tensor
+from torch.nn.functional import pad
 
 Kernel: TypeAlias = torch.nn.Module
 
@@ -54,10 +55,22 @@ class TrendKernel(kernels.ScaleKernel):  # type: ignore[misc]
     trend = TREND
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **options: Any) -> Tensor:
-        curve: Tensor = super().forward(x1, x2, diag=diag, **options)
-        first, second = (x.clamp(-_TREND_REACH, _TREND_REACH) for x in (x1, x2))
-        products = (first * second).sum(-1) if diag else first @ second.mT
-        return curve.add(products.add_(_INTERCEPT), alpha=self.trend)
+        first, second = (pad(x.clamp(-_TREND_REACH, _TREND_REACH), (0, 1), value=_INTERCEPT**0.5) for x in (x1, x2))
+        if diag:  # each named correlation is 1 between a row and itself
+            return torch.add(self.outputscale, (first * second).sum(-1), alpha=self.trend)
+        is_rbf = isinstance(self.base_kernel, kernels.RBFKernel)
+        curve = self._rbf(x1, x2) if is_rbf else super().forward(x1, x2, **options)
+        return ((self.trend * first) @ second.mT).add_(curve)
+
+    def _rbf(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """The exponent comes from one matrix product, which takes a third of GPyTorch's passes over the result."""
+        centre, lengths, scale = x1.mean(-2, keepdim=True), self.base_kernel.lengthscale, self.outputscale.log()
+        a, b = (x1 - centre) / lengths, (x2 - centre) / lengths
+        left = pad(torch.cat([a, scale - a.square().sum(-1, keepdim=True) / 2], -1), (0, 1), value=1.0)
+        right = torch.cat([pad(b, (0, 1), value=1.0), b.square().sum(-1, keepdim=True) / -2], -1)
+        exponent = left @ right.mT
+        exponent.detach().clamp_max_(scale.detach())  # only rounding passes it, so the gradient stays as it is
+        return exponent.exp_()
 
 
 def named(name: str, columns: int, rows: int, trend: float = TREND) -> Kernel:
@@ -85,6 +98,8 @@ def log_prior(logs: Tensor) -> Tensor:
 
 def covariance(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor:
     """(...,a,b) for inputs (...,a,D) and (...,b,D)."""
+    if isinstance(kernel, TrendKernel):
+        return kernel.forward(first, second)
     with settings.lazily_evaluate_kernels(False):
         return kernel(first, second).to_dense()  # type: ignore[no-any-return]
 

@@ -24,6 +24,12 @@ _PILOT_ROWS = 2000
 _PILOT_RANK = 96
 _MOST_WEIGHTS = 4096
 
+# The data fix a named kernel's hyperparameters only to within about a nat, so their search need not be exact.
+_SEARCH_NATS = 0.01
+"""It ends with a step that gains less."""
+_SEARCH_LEFT_OUT = 0.3
+"""Its factors may leave out this much variance, over the noise's, in all rows together. The final one may not."""
+
 
 @cache
 def _scipy_blas() -> Any:
@@ -101,7 +107,7 @@ class Search:
             if len(best.pivots) == self.max_rank < len(x):
                 # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
                 point, best = self._climb(point, x, y)
-            return self._fit(point, x, y, self.max_rank, best)
+            return self._fit(point, x, y, self.max_rank, best, final=True)
 
     def rerun(self, x: Tensor, fit: Laplace) -> Laplace:
         """Fit the kernel again for the likelihood and outcomes of `fit`, whose parameters are held."""
@@ -133,11 +139,12 @@ class Search:
             slot.raw.grad = None
         return values
 
-    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Hint | None) -> Laplace:
+    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Hint | None, final: bool = False) -> Laplace:
         vector = x.new_tensor(point)
         self._assign(vector)
         parameters = vector[len(self.bounds) :]
-        tolerance = self.tolerance * self.likelihood.noise(parameters)
+        coarse = 0.0 if final or self.groups is None else _SEARCH_LEFT_OUT / len(x)
+        tolerance = max(self.tolerance, coarse) * self.likelihood.noise(parameters)
         factor = factorise(self.kernel, x, tolerance, max_rank, near.pivots if near else None)
         return find_mode(factor, self.likelihood, y, parameters, near)
 
@@ -180,7 +187,8 @@ class Search:
             return (first - value) / scale, -gradient / scale
 
         bounds = self._all_bounds(len(start))
-        enough = max(1.0, len(x) / _PILOT_ROWS) ** 2 * 1e-5 / scale
+        enough = max(1.0, len(x) / _PILOT_ROWS) ** 2 * 1e-5
+        enough = (enough if self.groups is None else max(enough, _SEARCH_NATS)) / scale
         options = {"ftol": enough, "gtol": 1e-3 / scale, "maxls": 6, "maxiter": 300, "maxcor": 30}
         minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
         return best_point, best

@@ -67,6 +67,8 @@ def _discrete(name: str, node: DiscreteAnswer, level: str) -> list[str]:
         columns.append((_range(average.sharp), [_ends(pair) for pair in average.bounds]))
     padded = [[text.rjust(max(map(len, [title, *cells]))) for text in [title, *cells]] for title, cells in columns]
     lines = ["   ".join(row) for row in zip(*padded, strict=True)]
+    if ((average.credible.diff() < 1e-9) & (average.outer.diff() > 1e-3)).any():
+        lines.append("Only the declared coupling makes a credible interval a single number: it rules that move out.")
     if identified:
         lines.append("These shares are identified: the rows look like a sample, so every coupling gives them.")
     lines += [
@@ -100,9 +102,11 @@ def _range(sharp: bool) -> str:
 
 
 def _ends(pair: Tensor) -> str:
-    """Rounded outward, so that an interval with any width shows it."""
-    low, high = (1000 * end for end in pair.tolist())
-    return "none" if math.isnan(low) else f"{math.floor(low + 1e-6) / 1000:.3f} to {math.ceil(high - 1e-6) / 1000:.3f}"
+    """Rounded outward, so that an interval with any width shows it. One with none is a single number."""
+    if pair.isnan().any():
+        return "none"
+    low, high = math.floor(1000 * float(pair[0]) + 1e-6), math.ceil(1000 * float(pair[1]) - 1e-6)
+    return f"{low / 1000:.3f}" if low == high else f"{low / 1000:.3f} to {high / 1000:.3f}"
 
 
 def is_answer_table(path: Path) -> bool:

@@ -189,7 +189,7 @@ def _joint_change(average: DiscreteAverage, totals: Totals, name: str, sharp: bo
 
     def lowered(joint: Tensor, of_rows: Tensor, shares: Tensor) -> Tensor:
         # Posterior noise changes some rows in every draw, even under no effect, so the joint lower limit is too high.
-        lower = joint[0].minimum(of_rows[0].maximum(least_change(shares)))
+        lower = joint[0].minimum(of_rows[0]).maximum(least_change(shares))
         return reaching(torch.stack([lower, joint[1]]).clamp(0, 1), lower.new_zeros(()))
 
     credible = interval(1 - means["stay"], means["logs"].softmax(-1), level)
@@ -201,4 +201,4 @@ def _joint_change(average: DiscreteAverage, totals: Totals, name: str, sharp: bo
         bounds = hull(torch.stack([bounds[0].maximum(least_change(average.bounds)), bounds[1].minimum(most)]))
     if not totals.model.is_restricted(name, totals.question):
         bounds, outer = hull(bounds, apart.estimate[None]), hull(outer, credible)
-    return ChangedShare(apart.estimate, credible, bounds, sharp, outer)
+    return ChangedShare(apart.estimate, credible, bounds, sharp, hull(outer, bounds.where(~bounds.isnan(), outer)))

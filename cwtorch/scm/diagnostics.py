@@ -53,7 +53,8 @@ class Overlap:
         count = len(column.labels)
         odds = [_log_odds(features, pairs, values[sample] == level) for level in range(count == 2, count)]
         weights = torch.stack([-odds[0], odds[0]] if count == 2 else odds, 1)
-        return cls(pairs, weights, (RARE * x.new_tensor(column.counts) / len(x)).logit(1e-12))
+        shares = x.new_tensor(column.counts) / len(x)
+        return cls(pairs, weights, (RARE * shares).logit().where(shares > 0, torch.inf))
 
     def lacking(self, x: Tensor, column: Column, values: Tensor) -> Tensor:
         """(...,N) whether the parent's (N,) values are all but absent at the (...,N,D) encoded parents."""

@@ -33,7 +33,7 @@ class NodeDraws:
         values: (C,N,S) laws, or a continuous node's (1,N,S) means.
         logs: (N,S) the log weights of the draws.
         extrapolated, no_overlap: (N,) as in the answer.
-        x: (N,J,D) the encoded parents in the first draw.
+        x: (N,D) the encoded parents, which in a counterfactual are the factual ones.
         std: (N,) of a continuous node.
         fitted: in a counterfactual, the (C or 1,N,S) laws or means at the factual parents.
         ranges: for a discrete counterfactual.
@@ -150,7 +150,7 @@ class _Step:
         return torch.stack([(weights * mark).sum((0, 2)) > _OUTSIDE for mark in (outside | lacking, lacking)])
 
     def _draws(self, values: Tensor, logs: Tensor) -> NodeDraws:
-        return NodeDraws(values, logs, self.marks[0], self.marks[1], self.x[:, 0])
+        return NodeDraws(values, logs, self.marks[0], self.marks[1], self.x[:, 0, 0])
 
     def continuous(self, mechanism: Additive) -> tuple[NodeDraws, Tensor]:
         noise, fitted = 0.0 if self.abduct else mechanism.noise, None

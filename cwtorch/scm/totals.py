@@ -68,7 +68,7 @@ class Totals:
                 terms |= {"stay": draws.values[own], "stay_ends": draws.ranges.ends[:, own[0], own[1]]}
             sums = {key: shares[rows] @ value for key, value in terms.items()}
             if self.question.abduct:
-                sums |= self._residuals(name, draws, facts[name][rows], shares[rows] * changed[name][rows])
+                sums |= self._residuals(name, draws, rows, shares[rows] * changed[name][rows])
             totals[name] = {key: totals[name].get(key, 0) + value for key, value in sums.items()}
         return dict(totals)
 
@@ -76,9 +76,10 @@ class Totals:
         facts, do = self._distinct[:2] if distinct else (self.facts, self.do)
         return changed_rows(self.model, self.question, name, facts, do)
 
-    def _residuals(self, name: str, draws: NodeDraws, observed: Tensor, shares: Tensor) -> dict[str, Tensor]:
-        """(C,F,S) residuals times F features of the factual parents, and (C,F) their variance for one row."""
-        fitted, mechanism = draws.fitted, self.model.mechanisms[name]
+    def _residuals(self, name: str, draws: NodeDraws, rows: slice, shares: Tensor) -> dict[str, Tensor]:
+        """(C,F,S) residuals times F features of the parents and settings, and (C,F) their variance for one row."""
+        facts, do, _ = self._distinct
+        fitted, observed, mechanism = draws.fitted, facts[name][rows], self.model.mechanisms[name]
         assert fitted is not None
         if isinstance(mechanism, Additive):
             residuals = (observed[:, None] - fitted) / mechanism.noise
@@ -87,8 +88,11 @@ class Totals:
         else:
             residuals, typical = one_hot(observed, len(fitted)).T[..., None] - fitted, fitted.mean(-1)
             variances, typical = typical * (1 - typical), 2 * typical - 1
-        parents = draws.x[:, 0].T.expand(len(fitted), -1, -1)
-        features = torch.cat([torch.ones_like(typical)[:, None], typical[:, None], parents], 1).clamp(-3, 3)
+        known = [torch.ones_like(draws.x[:, :1]), draws.x]
+        for key, values in do.items():  # a setting, too, can have been chosen by the outcome
+            new, old = (self.model.columns[key].features(each[rows]) for each in (values, facts[key]))
+            known += [new, (new - old).sign()]
+        features = torch.cat([typical[:, None], torch.cat(known, 1).T.expand(len(fitted), -1, -1)], 1).clamp(-3, 3)
         variances = (features.square() * variances[:, None]) @ shares
         return {"residuals": (features * shares) @ residuals, "variances": variances}
 

@@ -24,8 +24,8 @@ from cwtorch.scm.graph import FittedGraph, Question
 from cwtorch.scm.inputs import Inputs, Sampler
 from cwtorch.scm.mechanisms import Additive, Discrete
 
-GRID = 12
-"""A continuous mediator's values: the factual one, and the others evenly spread."""
+GRID = (12, 7, 4)
+"""How many values a continuous mediator takes, among one, two or more: the factual one, and the rest evenly spread."""
 
 DEVIATIONS = 4.0
 """How far that grid reaches from the mediator's mean, in deviations of its noise."""
@@ -69,12 +69,14 @@ class FreeUpstream:
     def __init__(self, model: FittedGraph, question: Question, sampler: Sampler) -> None:
         self.model, self.question, self.sampler = model, question, sampler
         discrete = [name for name in question.targets if model.classes(name)]
+        continuous = {key for name in discrete for key in model.ancestors(name, question.targets)} - set(discrete)
+        self.grid = GRID[min(len(continuous), len(GRID)) - 1]
         self.plans = {name: plan for name in discrete if (plan := self._plan(name)).mediators}
         cells = [plan.cells * model.classes(name) for name, plan in self.plans.items() if plan.cells <= MAX_CELLS]
         self.width = max(cells, default=0) * sampler.draws
 
     def _size(self, names: set[str]) -> int:
-        return math.prod(self.model.classes(name) or GRID for name in names)
+        return math.prod(self.model.classes(name) or self.grid for name in names)
 
     def _plan(self, target: str) -> _Plan:
         mediators = self.model.ancestors(target, self.question.targets)
@@ -132,8 +134,8 @@ class FreeUpstream:
         if isinstance(mechanism, Additive):
             means, margin = mechanism.means(inputs.x, normals)[1:].mean(-1), DEVIATIONS * mechanism.noise
             low, high = means.amin(0) - margin, means.amax(0) + margin
-            values = torch.cat([observed[None], low.lerp(high, torch.linspace(0, 1, GRID - 1).to(low)[:, None])])
-            upper = (~inputs.same).to(low).repeat(GRID, 1, 1, 1)
+            values = torch.cat([observed[None], low.lerp(high, torch.linspace(0, 1, self.grid - 1).to(low)[:, None])])
+            upper = (~inputs.same).to(low).repeat(self.grid, 1, 1, 1)
             upper[0] = inputs.same | ((low <= observed) & (observed <= high))[:, None]
             limits, logs = torch.stack([0 * upper, upper]), low.new_zeros(len(low), self.sampler.draws)
         else:

@@ -179,6 +179,24 @@ def test_rows_chosen_by_their_outcomes_are_no_sample(trial, chosen):
     close(node.average().bounds, node.bounds.mean(0).cpu(), 1e-9)
 
 
+def test_settings_chosen_by_the_outcomes_identify_nothing(trial):
+    model, table = trial
+    assert model.counterfactual(table, {"x": table["x"] + 0.3})["y"].average().identified
+    assert not model.counterfactual(table, {"x": table["x"] + 0.6 * table["y"] - 0.3})["y"].average().identified
+
+
+def test_a_relation_narrows_the_outer_interval_where_the_fit_obeys_it(trial):
+    model, table = trial
+    rows = table.query("t == 0 and not y and -1 < x < 1")[:30]
+    free, obeyed, broken = (
+        model.counterfactual(rows, {"t": 1}, relations={"y": relation})["y"]
+        for relation in (Relation.full(2), Relation.monotone(2), Relation.band(2, 0))
+    )
+    assert (obeyed.outer.diff() < free.outer.diff() / 1.5).all() and obeyed.average().outer.diff().max() < 0.3
+    assert broken.average().bounds.isnan().all() and not broken.sharp.any() and not broken.average().sharp
+    close(broken.outer, free.outer.cpu(), 1e-6)
+
+
 def test_an_average_effect_has_the_interval_of_a_regression(trial):
     model, table = trial
     design = np.stack([table["t"], table["x"], np.ones(800)], 1)

@@ -49,11 +49,11 @@ class WholeFunctions(Posterior):
         weights = self.weights[..., None] + loadings @ for_weights  # (L,m,S)
         # Below a continuous mediator each draw has its own input. The first stands for all in this small part.
         rest.draw(x[:, :1], for_rest, out)
-        for point in range(x.shape[2]):
-            inputs = x[:, :, point]
-            inputs = inputs[:, :1] if (inputs == inputs[:, :1]).all() else inputs
-            for rows in blocks(len(x), inputs.shape[1] * len(self.pivots)):
-                cross = covariance(self.kernel, inputs[rows].transpose(0, 1).flatten(0, 1), self.pivots)
-                cross = cross.view(inputs.shape[1], -1, len(self.pivots))
-                out[:, point, rows] += torch.einsum("snm,lms->lns", cross, weights)
+        varies = (x != x[:, :1]).any(-1).any(1).any(0)
+        for points, inputs in (~varies, x[:, :1, ~varies]), (varies, x[:, :, varies]):
+            draws, count = inputs.shape[1:3]
+            for rows in blocks(len(x), draws * count * len(self.pivots)) if count else ():
+                cross = covariance(self.kernel, inputs[rows].permute(1, 2, 0, 3).flatten(0, 2), self.pivots)
+                cross = cross.view(draws, count, -1, len(self.pivots))
+                out[:, points, rows] += torch.einsum("sjnm,lms->ljns", cross, weights)
         return out

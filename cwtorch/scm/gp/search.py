@@ -139,7 +139,9 @@ class Search:
             slot.raw.grad = None
         return values
 
-    def _fit(self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Hint | None, final: bool = False) -> Laplace:
+    def _fit(
+        self, point: Vector, x: Tensor, y: Tensor, max_rank: int, near: Hint | None, final: bool = False
+    ) -> Laplace:
         vector = x.new_tensor(point)
         self._assign(vector)
         parameters = vector[len(self.bounds) :]

@@ -77,8 +77,8 @@ class Aligned(Atlas):
         """Fit each pair on its pixels in `keep` (R,H,W), on its device and with nothing read on the host."""
         height, width = edited.shape[2:]
         side = max(min(round(math.sqrt(height * width) / FINEST), min(height, width) // LEAST_SIDE), 1)
-        levels = *scale_of(edited, value_range), *scale_of(source, value_range)
-        cells = cell_moments(edited.detach(), source.detach(), keep=keep, side=side, levels=levels).float()
+        ranges = *scale_of(edited, value_range), *scale_of(source, value_range)
+        cells = cell_moments(edited.detach(), source.detach(), keep=keep, side=side, ranges=ranges).float()
         centre, kept = (width / (2 * side), height / (2 * side)), cells[:, KEPT] > 0
         with torch.autocast(edited.device.type, enabled=False):
             warps, flat, failed = self._best_warps(cells, centre)
@@ -168,8 +168,8 @@ def _drift(warps: Tensor, height: int, width: int) -> Tensor:
 def fitted_witness(source: Tensor, fit: Alignment, *, keep: Tensor | None, value_range: Range) -> Resampled:
     """The sources under their fits, as numbers in `value_range`, and the pixels in `keep` that they predict."""
     (low, high), (height, width) = value_range, source.shape[2:]
-    centre, levels = (width / 2, height / 2), scale_of(source, value_range)
-    image, known = resample(source, fit.warps, keep=keep, centre=centre, tones=fit.tones, levels=levels)
+    centre, ranges = (width / 2, height / 2), scale_of(source, value_range)
+    image, known = resample(source, fit.warps, keep=keep, centre=centre, tones=fit.tones, ranges=ranges)
     return Resampled(image if value_range == (0, 1) else image * (high - low) + low, known)
 
 

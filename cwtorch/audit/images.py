@@ -14,7 +14,7 @@ from cwtorch.errors import InputError
 from cwtorch.io.memory import has_channels_last
 from cwtorch_kernels.costs.reference import SLACK
 from cwtorch_kernels.dispatch import eager
-from cwtorch_kernels.inputs import Levels
+from cwtorch_kernels.inputs import PixelScale
 from cwtorch_kernels.select.reference import is_miniature
 
 MAX_PIXELS = 1 << 30
@@ -75,9 +75,9 @@ def working_dtype(*images: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in [each.dtype for each in images] else torch.float32
 
 
-def levels(edited: Tensor, witnesses: Tensor, value_range: Range) -> Levels:
+def pixel_scale(edited: Tensor, witnesses: Tensor, value_range: Range) -> PixelScale:
     (edit_low, edit_span), (low, span) = scale_of(edited, value_range), scale_of(witnesses, value_range)
-    return Levels(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
+    return PixelScale(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
 
 
 def miniature_limits(value_range: Range) -> tuple[float, float, float]:

@@ -52,7 +52,7 @@ class Scope(NamedTuple):
     """(R,) int32: a witness with fewer audited pixels explains nothing."""
 
 
-class Levels(NamedTuple):
+class PixelScale(NamedTuple):
     """How the numbers in an edit and in its witnesses map onto the value range."""
 
     gain: float = 1.0
@@ -71,7 +71,7 @@ class Comparison(NamedTuple):
     scope: Scope
     loss: str
     """"rmse", "mae" or "max"."""
-    levels: Levels = Levels()
+    pixel_scale: PixelScale = PixelScale()
     scales: Tensor | None = None
     """(Q,): a divisor for each witness's costs."""
     check_range: bool = False

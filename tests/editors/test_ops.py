@@ -24,7 +24,7 @@ def test_cell_moments_are_those_of_the_kept_pixels(device, size, side):
             variances = one.var(1).mean(), other.var(1).mean(), (one - other).var(1).mean()
             expected[:, row, column] = one.shape[1] / side**2, *variances, *one.mean(1), *other.mean(1)
     for run in (CELL_MOMENTS, CELL_MOMENTS.reference):
-        found = run(edited.to(device), witness.to(device), keep.to(device), side=side, levels=(0.0, 1.0, 0.0, 1.0))
+        found = run(edited.to(device), witness.to(device), keep.to(device), side=side, ranges=(0.0, 1.0, 0.0, 1.0))
         np.testing.assert_allclose(found[0].cpu(), expected, atol=1e-6)
 
 

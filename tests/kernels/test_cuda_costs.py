@@ -19,7 +19,7 @@ from triton.runtime import interpreter
 from benchmarks.absent_gpu import absent_gpu
 from cwtorch_kernels.costs import cuda, op, reference
 from cwtorch_kernels.costs.cuda import bands, boxes, job, products, windows
-from cwtorch_kernels.inputs import Levels
+from cwtorch_kernels.inputs import PixelScale
 from cwtorch_kernels.selfcheck import Problem
 from cwtorch_kernels.selfcheck.costs import BRAIN, BYTE, DOUBLE, HALF, SINGLE, Case, comparison_of, problems_of
 
@@ -154,7 +154,7 @@ def test_a_value_reaches_only_the_cells_that_audit_it(launched, kernel):
 
 @pytest.mark.parametrize(("kernel", "low"), [*((kernel, 0.0) for kernel in KERNELS), ("bands", 100.0)])
 def test_the_range_ends_exactly_at_its_slack(launched, kernel, low):
-    comparison = comparison_of(KERNELS[kernel], rand, pairs=3)._replace(levels=Levels(low=low))
+    comparison = comparison_of(KERNELS[kernel], rand, pairs=3)._replace(pixel_scale=PixelScale(low=low))
     images, (y, x) = comparison.witnesses.images, comparison.scope.keep.all(0).nonzero()[0]
     comparison.edited[0, 0, y, x] = -0.5
     images[..., y, x] = torch.tensor([1.5, 1.51, -0.51]).view(-1, *[1] * (images.dim() - 3))
@@ -235,7 +235,9 @@ def planned(case, pairs):
     plans = []
     with absent_gpu(), mock.patch.object(cuda, "_launcher", plans.append):
         grid = case.grid if case.roles == "grid" else ()
-        cuda.prepare_role_costs(*tensors, loss=case.loss, levels=Levels(), grid=grid, shifts=shifts, check_range=True)
+        cuda.prepare_role_costs(
+            *tensors, loss=case.loss, pixel_scale=PixelScale(), grid=grid, shifts=shifts, check_range=True
+        )
     return plans
 
 

@@ -47,7 +47,7 @@ def test_a_cell_has_the_same_bits_however_it_is_reached(size, grid, block, tile)
     edited, witnesses, layout = framed(2, 3, *size), framed(2, 11, 3, *size), some_roles("grid", 1, *size, None, grid)
     support = torch.bincount(layout.members.flatten()).float()[None, None]
     tensors = edited, witnesses, None, None, layout.members, layout.boxes, None, support, None
-    constants = {"loss": "rmse", "levels": (1, 0, 0, 1), "grid": grid, "shifts": (), "check_range": True}
+    constants = {"loss": "rmse", "pixel_scale": (1, 0, 0, 1), "grid": grid, "shifts": (), "check_range": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_setup, "PLANAR_BLOCK", block)
         patch.setattr(cpu_setup, "TILE", tile)

@@ -165,11 +165,11 @@ class ConvexEvaluator(RenderedEvaluator):
     def _grams(self, edited: Tensor, basis: Tensor, scope: Scope) -> Array:
         """They are summed in float64: on the images' device, or on the CPU if that has none."""
         value_range, layout, keep = self.settings.value_range, scope.layout, scope.keep
-        levels = *scale_of(edited, value_range), *scale_of(basis, value_range)
+        ranges = *scale_of(edited, value_range), *scale_of(basis, value_range)
         if (device := float64_device(self.device)) != self.device:
             edited, basis, keep = edited.to(device), basis.to(device), None if keep is None else keep.to(device)
             layout = layout._replace(members=layout.members.to(device), boxes=layout.boxes.to(device))
-        return role_grams(edited, basis, layout, keep=keep, split=self.atlas.split, levels=levels).cpu().numpy()
+        return role_grams(edited, basis, layout, keep=keep, split=self.atlas.split, ranges=ranges).cpu().numpy()
 
     def _on_device(self, array: Any, dtype: torch.dtype | None = None) -> Tensor:
         tensor = torch.from_numpy(array)

@@ -24,7 +24,7 @@ class FusedEvaluator(Evaluator):
     def __init__(self, settings: Settings, batch: PairBatch) -> None:
         super().__init__(settings, batch)
         _, self._warps, self._shifts = next(self.atlas.witnesses(batch.source, settings.value_range, self.dtype))
-        self._levels = images.levels(batch.edited, batch.source, settings.value_range)
+        self._pixel_scale = images.pixel_scale(batch.edited, batch.source, settings.value_range)
         self._repeats: dict[Hashable, Callable[[Tensor, Tensor], Selection]] = {}
 
     def evidence(self, batch: PairBatch, *, check_range: bool = True) -> Evidence:
@@ -85,7 +85,7 @@ class FusedEvaluator(Evaluator):
         assert self.pixel_loss is not None
         witnesses = Witnesses(batch.source, self._warps, self._shifts)
         return Comparison(
-            batch.edited, witnesses, self.scope(batch), self.pixel_loss, self._levels, self.scales, check_range
+            batch.edited, witnesses, self.scope(batch), self.pixel_loss, self._pixel_scale, self.scales, check_range
         )
 
     def _deciding_evidence(

@@ -55,8 +55,8 @@ class RenderedEvaluator(Evaluator):
     def _range_reasons(self, batch: PairBatch, scope: Scope) -> Tensor:
         """(B,): why a pair does not suit the range, or 0. The source is checked: a witness may lie anywhere."""
         unwarped = Scope(scope.layout, scope.keep, known=None, support=self.unmasked(batch).full[:, None])
-        levels = images.levels(batch.edited, batch.source, self.settings.value_range)
-        comparison = Comparison(batch.edited, Witnesses(batch.source), unwarped, "rmse", levels, check_range=True)
+        pixel_scale = images.pixel_scale(batch.edited, batch.source, self.settings.value_range)
+        comparison = Comparison(batch.edited, Witnesses(batch.source), unwarped, "rmse", pixel_scale, check_range=True)
         launches = self.launches("range")
         evidence = self._evidence(role_costs(comparison, launches=launches), unwarped, source=batch.source)
         reasons = reasons_of(evidence, launches=launches).reason

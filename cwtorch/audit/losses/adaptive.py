@@ -112,8 +112,8 @@ class Adaptive(Loss):
         return _cell_side(max(math.sqrt(height * width), self.served.least_side if self.served else 0))
 
     def cells(self, edited: Tensor, witness: Tensor, *, keep: Tensor | None, value_range: Range) -> Tensor:
-        levels = *scale_of(edited, value_range), *scale_of(witness, value_range)
-        return cell_moments(edited, witness, keep=keep, side=self.cell_side(*edited.shape[2:]), levels=levels)
+        ranges = *scale_of(edited, value_range), *scale_of(witness, value_range)
+        return cell_moments(edited, witness, keep=keep, side=self.cell_side(*edited.shape[2:]), ranges=ranges)
 
     def measures(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         """(B,Q,M,9+C), as `cwtorch_kernels/adaptive/reference.py` lays them out, with no scale applied."""

@@ -30,8 +30,8 @@ class Dissimilarity(Loss):
             if scope is not last_scope:
                 build, last_scope = partial(_window_norms, scope, *edited.shape[2:]), scope
                 norms = build() if memo is None else memo.get("window norms", build)
-            levels = *scale_of(edited, value_range), *scale_of(images, value_range)
-            tables.append(role_means(dissimilarity(edited, images, norms=norms, levels=levels), scope))
+            ranges = *scale_of(edited, value_range), *scale_of(images, value_range)
+            tables.append(role_means(dissimilarity(edited, images, norms=norms, ranges=ranges), scope))
         return joined(tables)
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:

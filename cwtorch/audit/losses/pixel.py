@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from cwtorch.atlas.base import Range
-from cwtorch.audit.images import levels
+from cwtorch.audit.images import pixel_scale
 from cwtorch.audit.losses.base import Loss, WitnessGroup, joined
 from cwtorch_kernels.costs.op import role_costs, with_gradient
 from cwtorch_kernels.inputs import Comparison, Witnesses
@@ -28,7 +28,9 @@ class PixelLoss(Loss):
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         tables = []
         for images, scope, *_ in groups:
-            comparison = Comparison(edited, Witnesses(images), scope, self.kernel, levels(edited, images, value_range))
+            comparison = Comparison(
+                edited, Witnesses(images), scope, self.kernel, pixel_scale(edited, images, value_range)
+            )
             tables.append(with_gradient(comparison, role_costs(comparison)))
         return joined(tables)
 

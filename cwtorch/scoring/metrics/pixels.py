@@ -123,8 +123,8 @@ def _mirrored_ssim(images: Images) -> Tensor:
 def _dissimilarity_inside(source: Tensor, edited: Tensor, value_range: Range) -> Tensor:
     """(1 − SSIM) / 2 of each window that lies inside the image."""
     norms = torch.ones(1, *edited.shape[2:], dtype=working_dtype(source, edited), device=edited.device)
-    levels = *scale_of(edited, value_range), *scale_of(source, value_range)
-    return _inside(dissimilarity(edited, source[:, None], norms=norms, levels=levels)[:, 0])
+    ranges = *scale_of(edited, value_range), *scale_of(source, value_range)
+    return _inside(dissimilarity(edited, source[:, None], norms=norms, ranges=ranges)[:, 0])
 
 
 def _inside(planes: Tensor) -> Tensor:

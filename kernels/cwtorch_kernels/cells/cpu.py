@@ -49,7 +49,7 @@ def summed_across(lines: Any, at: int, side: int) -> Any:
 
 @inlined
 def _columns(
-    edit: Any, witness: Any, keep: Any, x: int, rows: Any, sizes: Any, levels: Any, lines: Any, zero: Any
+    edit: Any, witness: Any, keep: Any, x: int, rows: Any, sizes: Any, ranges: Any, lines: Any, zero: Any
 ) -> None:
     """The moments of a vector of columns in a band. Each image is (buffer, offset, strides by channel and by row)."""
     (channels, width, pitch), inside = sizes, ramp_like(lines, int32(x)) < sizes[1]
@@ -58,8 +58,8 @@ def _columns(
         count = edit_sum = witness_sum = edit_origin = witness_origin = zero
         for y in range(rows[0], rows[1] if x < width else 0):
             live = inside & (fetch(keep[0], keep[1] + y * keep[2]) != 0) if keep[3] else inside
-            one = (fetch(edit[0], edit[1] + c * edit[2] + y * edit[3]) - levels[0]) * levels[1]
-            other = (fetch(witness[0], witness[1] + c * witness[2] + y * witness[3]) - levels[2]) * levels[3]
+            one = (fetch(edit[0], edit[1] + c * edit[2] + y * edit[3]) - ranges[0]) * ranges[1]
+            other = (fetch(witness[0], witness[1] + c * witness[2] + y * witness[3]) - ranges[2]) * ranges[3]
             first = live & (count == 0)
             edit_origin, witness_origin = where(first, one, edit_origin), where(first, other, witness_origin)
             one, other = where(live, one - edit_origin, 0), where(live, other - witness_origin, 0)
@@ -83,7 +83,7 @@ def _kernel(edit_spec: str, witness_spec: str, side: int) -> Callable[..., None]
     floats, flags, spread_spec = f"{FLOATS}:{WIDE}", f"{FLAGS}:{WIDE}", spec(torch.float32, step=side, lanes=WIDE)
 
     def cell_bands(
-        start: int, stop: int, scratch: View, sizes: View, levels: tuple[float, ...], e: View, w: View, k: View, o: View
+        start: int, stop: int, scratch: View, sizes: View, ranges: tuple[float, ...], e: View, w: View, k: View, o: View
     ) -> None:
         channels, height, width, rows, columns, pitch = sizes
         lines, spread, out = buffer((scratch[0], 0), floats), buffer((scratch[0], 0), spread_spec), buffer(o, floats)
@@ -94,7 +94,7 @@ def _kernel(edit_spec: str, witness_spec: str, side: int) -> Callable[..., None]
                 edit = buffer(e, edit_spec), b * e[2] + x * e[5], e[3], e[4]
                 witness = buffer(w, witness_spec), b * w[2] + x * w[5], w[3], w[4]
                 keep, span = (buffer(k, flags), b * k[2] + x, k[3], k[0]), (row * side, min(row * side + side, height))
-                _columns(edit, witness, keep, x, span, (channels, width, pitch), levels, lines, zero)
+                _columns(edit, witness, keep, x, span, (channels, width, pitch), ranges, lines, zero)
             for column in range(0, columns, WIDE):
                 x, left, at = (
                     column * side,
@@ -133,7 +133,7 @@ def _kernel(edit_spec: str, witness_spec: str, side: int) -> Callable[..., None]
     return cell_bands
 
 
-def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, levels: Sequence[float]) -> Tensor:
+def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, ranges: Sequence[float]) -> Tensor:
     out, edited, witness = allocate(edited, witness, keep, side=side), readable(edited, 4), readable(witness, 4)
     keep = None if keep is None else readable(keep, 1)
     (pairs, channels, height, width), (planes, rows, columns) = edited.shape, out.shape[1:]
@@ -144,7 +144,7 @@ def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: 
         2 * edited.numel(),
         (planes * pitch // 2 + side,),
         (channels, height, width, rows, columns, pitch),
-        (float(levels[0]), 1 / levels[1], float(levels[2]), 1 / levels[3]),
+        (float(ranges[0]), 1 / ranges[1], float(ranges[2]), 1 / ranges[3]),
         *(view(edited), view(witness), view(keep, 3), flat(out)),
     )
     return out
@@ -155,7 +155,7 @@ def _gradient_kernel(image_spec: str, other_spec: str) -> Callable[..., None]:
     """A cell's three coefficients are first spread over lines that are as long as a row of pixels."""
 
     def gradient_bands(
-        start: int, stop: int, scratch: View, sizes: View, levels: tuple[float, ...], i: View, o: View, k: View,
+        start: int, stop: int, scratch: View, sizes: View, ranges: tuple[float, ...], i: View, o: View, k: View,
         views: tuple[View, ...],
     ) -> None:  # fmt: skip
         channels, height, width, rows, columns, side, first, pitch = sizes
@@ -167,7 +167,7 @@ def _gradient_kernel(image_spec: str, other_spec: str) -> Callable[..., None]:
             own, others = (MEANS + first * channels + c) * area, (MEANS + (1 - first) * channels + c) * area
             for column in range(columns):
                 at = b * (MEANS + 2 * channels) * area + row * columns + column
-                each = levels[1] / max(cells[at + KEPT * area] * side**2, 1)
+                each = ranges[1] / max(cells[at + KEPT * area] * side**2, 1)
                 on_own = 2 / channels * each * slopes[at + (EDIT_VARIANCE + first) * area]
                 on_gap = 2 / channels * each * slopes[at + ERROR_VARIANCE * area]
                 mean = cells[at + own]
@@ -176,8 +176,8 @@ def _gradient_kernel(image_spec: str, other_spec: str) -> Callable[..., None]:
                     lines[x], lines[pitch + x], lines[2 * pitch + x] = constant, on_own, on_gap
             for y in range(row * side, min(row * side + side, height)):
                 for x in range(0, width, LANES):
-                    one = (fetch(image, b * i[2] + c * i[3] + y * i[4] + x * i[5]) - levels[0]) * levels[1]
-                    gap = one - (fetch(other, b * o[2] + c * o[3] + y * o[4] + x * o[5]) - levels[2]) * levels[3]
+                    one = (fetch(image, b * i[2] + c * i[3] + y * i[4] + x * i[5]) - ranges[0]) * ranges[1]
+                    gap = one - (fetch(other, b * o[2] + c * o[3] + y * o[4] + x * o[5]) - ranges[2]) * ranges[3]
                     gradient = fma(load(lines, pitch + x), one, fma(load(lines, 2 * pitch + x), gap, load(lines, x)))
                     live = absolute(gradient) < math.inf
                     if k[0]:
@@ -195,7 +195,7 @@ def cell_gradient(
     keep: Tensor | None,
     *,
     side: int,
-    levels: Sequence[float],
+    ranges: Sequence[float],
     of_witness: bool,
 ) -> Tensor:
     slopes, cells, out = slopes.contiguous(), cells.contiguous(), empty(image.shape, torch.float32)
@@ -208,7 +208,7 @@ def cell_gradient(
         2 * image.numel(),
         (2 * pitch,),
         (channels, height, width, rows, columns, side, int(of_witness), pitch),
-        (float(levels[0]), 1 / levels[1], float(levels[2]), 1 / levels[3]),
+        (float(ranges[0]), 1 / ranges[1], float(ranges[2]), 1 / ranges[3]),
         *(view(image), view(other), view(keep, 3), (flat(slopes), flat(cells), flat(out))),
     )
     return out

@@ -37,7 +37,7 @@ def cell_runs(
     channels: int,
     height: int,
     width: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
     SIDE: tl.constexpr,
     BS: tl.constexpr,
     BC: tl.constexpr,
@@ -59,8 +59,8 @@ def cell_runs(
     for c in range(channels):
         one = tl.load(edited + y * e[2] + x * e[3], live, other=0).to(tl.float32)
         other = tl.load(witness + y * w[2] + x * w[3], live, other=0).to(tl.float32)
-        one = tl.where(live, (one - LEVELS[0]) * (1 / LEVELS[1]), 0)
-        other = tl.where(live, (other - LEVELS[2]) * (1 / LEVELS[3]), 0)
+        one = tl.where(live, (one - RANGES[0]) * (1 / RANGES[1]), 0)
+        other = tl.where(live, (other - RANGES[2]) * (1 / RANGES[3]), 0)
         tl.store(cells + (MEANS + c) * area, _mean(one, count), there)
         tl.store(cells + (MEANS + channels + c) * area, _mean(other, count), there)
         error += _variance(one - other, live, count)
@@ -74,7 +74,7 @@ def cell_runs(
 
 
 def prepare_cell_moments(
-    edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, levels: Sequence[float]
+    edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, ranges: Sequence[float]
 ) -> Callable[..., Tensor]:
     like, block = reference.allocate(edited, witness, keep, side=side), triton.next_power_of_2(side)
     (pairs, _, rows, columns), run, new = like.shape, max(PIXELS // block**2, 1), allocator(like, like.shape)
@@ -85,7 +85,7 @@ def prepare_cell_moments(
         w=broadcast_strides(witness),
         k=broadcast_strides(keep),
         **dict(zip(("channels", "height", "width"), edited.shape[1:], strict=True)),
-        LEVELS=tuple(map(float, levels)),
+        RANGES=tuple(map(float, ranges)),
         SIDE=side,
         BS=block,
         BC=run,
@@ -113,7 +113,7 @@ def gradient_pixels(
     channels: int,
     height: int,
     width: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
     SIDE: tl.constexpr,
     FIRST: tl.constexpr,
     BP: tl.constexpr,
@@ -124,14 +124,14 @@ def gradient_pixels(
     at = b * (MEANS + 2 * channels) * area + y // SIDE * columns + x // SIDE
     if keep is not None:
         live = live & (tl.load(keep + b * k[0] + y * k[1] + x * k[2], live, other=0) != 0)
-    each = 1 / (tl.maximum(tl.load(cells + at + KEPT * area, live, other=0) * (SIDE * SIDE), 1) * LEVELS[1])
+    each = 1 / (tl.maximum(tl.load(cells + at + KEPT * area, live, other=0) * (SIDE * SIDE), 1) * RANGES[1])
     on_own = 2 / channels * each * tl.load(slopes + at + (EDIT_VARIANCE + FIRST) * area, live, other=0)
     on_gap = 2 / channels * each * tl.load(slopes + at + ERROR_VARIANCE * area, live, other=0)
     image, other = image + b * i[0] + y * i[2], other + b * o[0] + y * o[2]
     for c in range(channels):
         own, others = at + (MEANS + FIRST * channels + c) * area, at + (MEANS + (1 - FIRST) * channels + c) * area
-        one = (tl.load(image + x * i[3], live, other=0).to(tl.float32) - LEVELS[0]) * (1 / LEVELS[1])
-        two = (tl.load(other + x * o[3], live, other=0).to(tl.float32) - LEVELS[2]) * (1 / LEVELS[3])
+        one = (tl.load(image + x * i[3], live, other=0).to(tl.float32) - RANGES[0]) * (1 / RANGES[1])
+        two = (tl.load(other + x * o[3], live, other=0).to(tl.float32) - RANGES[2]) * (1 / RANGES[3])
         one, two = one - tl.load(cells + own, live, other=0), two - tl.load(cells + others, live, other=0)
         gradient = each * tl.load(slopes + own, live, other=0) + on_own * one + on_gap * (one - two)
         gradient = tl.where(live & (tl.abs(gradient) < float("inf")), gradient, 0)
@@ -147,7 +147,7 @@ def prepare_cell_gradient(
     keep: Tensor | None,
     *,
     side: int,
-    levels: Sequence[float],
+    ranges: Sequence[float],
     of_witness: bool,
 ) -> Callable[..., Tensor]:
     (pairs, channels, height, width), new = image.shape, allocator(cells, image.shape)
@@ -161,7 +161,7 @@ def prepare_cell_gradient(
         channels=channels,
         height=height,
         width=width,
-        LEVELS=tuple(map(float, levels)),
+        RANGES=tuple(map(float, ranges)),
         SIDE=side,
         FIRST=int(of_witness),
         BP=block,

@@ -18,28 +18,28 @@ def needs_reference(tensor: Tensor) -> bool:
 
 
 def cell_moments(
-    edited: Tensor, witness: Tensor, *, keep: Tensor | None, side: int, levels: tuple[float, ...] = (0.0, 1.0, 0.0, 1.0)
+    edited: Tensor, witness: Tensor, *, keep: Tensor | None, side: int, ranges: tuple[float, ...] = (0.0, 1.0, 0.0, 1.0)
 ) -> Tensor:
     run = reference.cell_moments if torch.float64 in (edited.dtype, witness.dtype) else CELL_MOMENTS
-    return run(edited, witness, keep, side=side, levels=levels)
+    return run(edited, witness, keep, side=side, ranges=ranges)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
     ctx.save_for_backward(output, *inputs)
-    ctx.side, ctx.levels = keyword_only_inputs["side"], tuple(keyword_only_inputs["levels"])
+    ctx.side, ctx.ranges = keyword_only_inputs["side"], tuple(keyword_only_inputs["ranges"])
 
 
 def _backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
-    (cells, edited, witness, keep), levels = ctx.saved_tensors, ctx.levels
+    (cells, edited, witness, keep), ranges = ctx.saved_tensors, ctx.ranges
     # The reference can itself be differentiated, as `create_graph=True` needs.
     run = reference.cell_gradient if torch.is_grad_enabled() else CELL_GRADIENT
     to_edit = to_witness = None
     if ctx.needs_input_grad[0]:
-        to_edit = run(slopes, cells, edited, witness, keep, side=ctx.side, levels=levels, of_witness=False)
+        to_edit = run(slopes, cells, edited, witness, keep, side=ctx.side, ranges=ranges, of_witness=False)
         to_edit = to_edit.to(edited.dtype)
     if ctx.needs_input_grad[1]:
-        swapped = *levels[2:], *levels[:2]
-        to_witness = run(slopes, cells, witness, edited, keep, side=ctx.side, levels=swapped, of_witness=True)
+        swapped = *ranges[2:], *ranges[:2]
+        to_witness = run(slopes, cells, witness, edited, keep, side=ctx.side, ranges=swapped, of_witness=True)
         to_witness = to_witness.to(witness.dtype)
     return to_edit, to_witness, None
 

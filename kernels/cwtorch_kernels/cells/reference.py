@@ -44,16 +44,16 @@ def means_of(cells: Tensor) -> tuple[Tensor, Tensor]:
     return edit, witness
 
 
-def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, levels: Sequence[float]) -> Tensor:
+def cell_moments(edited: Tensor, witness: Tensor, keep: Tensor | None, *, side: int, ranges: Sequence[float]) -> Tensor:
     """(B,4+2C,h,w): the moments of the pixels in `keep`, in shares of the range. A cell with none holds zeros.
 
-    `levels` is the low end and span of the edit's numbers, then of the witness's. The result is float32 unless an image
+    `ranges` is the low end and span of the edit's numbers, then of the witness's. The result is float32 unless an image
     is float64.
     """
     dtype = _working_dtype(edited, witness)
     kept = (torch.ones_like(edited[:1, 0], dtype=torch.bool) if keep is None else keep)[:, None]
-    edit = torch.where(kept, (edited.to(dtype) - levels[0]) / levels[1], 0)
-    other = torch.where(kept, (witness.to(dtype) - levels[2]) / levels[3], 0)
+    edit = torch.where(kept, (edited.to(dtype) - ranges[0]) / ranges[1], 0)
+    other = torch.where(kept, (witness.to(dtype) - ranges[2]) / ranges[3], 0)
     count = block_sums(kept.to(dtype), side)
 
     def mean(planes: Tensor) -> Tensor:
@@ -81,22 +81,22 @@ def cell_gradient(
     keep: Tensor | None,
     *,
     side: int,
-    levels: Sequence[float],
+    ranges: Sequence[float],
     of_witness: bool,
 ) -> Tensor:
     """(B,C,H,W): the gradient in `image` of the sum of `slopes` · `cells`.
 
-    `image` is the edit and `other` the witness, or the other way round; `levels` has the numbers of `image` first.
+    `image` is the edit and `other` the witness, or the other way round; `ranges` has the numbers of `image` first.
     """
     channels, first = image.shape[1], int(of_witness)
-    each = 1 / ((cells[:, KEPT, None] * side**2).clamp(min=1) * levels[1])
+    each = 1 / ((cells[:, KEPT, None] * side**2).clamp(min=1) * ranges[1])
     on_own, on_gap = (2 / channels * each * slopes[:, at, None] for at in (EDIT_VARIANCE + first, ERROR_VARIANCE))
     own, others = means_of(cells)[first], means_of(cells)[1 - first]
     constant = each * means_of(slopes)[first] - on_own * own - on_gap * (own - others)
     constant, on_own, on_gap = (enlarged(planes, side, *image.shape[2:]) for planes in (constant, on_own, on_gap))
     kept = (torch.ones_like(image[:1, 0], dtype=torch.bool) if keep is None else keep)[:, None]
-    own = torch.where(kept, (image.to(cells.dtype) - levels[0]) / levels[1], 0)
-    others = torch.where(kept, (other.to(cells.dtype) - levels[2]) / levels[3], 0)
+    own = torch.where(kept, (image.to(cells.dtype) - ranges[0]) / ranges[1], 0)
+    others = torch.where(kept, (other.to(cells.dtype) - ranges[2]) / ranges[3], 0)
     gradient = constant + on_own * own + on_gap * (own - others)
     # A pair with NaN has no slopes, and must get no gradient.
     return torch.where(kept & gradient.isfinite(), gradient, 0).contiguous()

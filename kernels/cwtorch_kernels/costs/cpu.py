@@ -69,10 +69,10 @@ def _with_dense_source(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _sums_bytes(
-    given: Inputs, *, loss: str, levels: Sequence[float], grid: Sequence[int], shifts: Sequence[int], **_: Any
+    given: Inputs, *, loss: str, pixel_scale: Sequence[float], grid: Sequence[int], shifts: Sequence[int], **_: Any
 ) -> bool:
-    in_levels = tuple(levels) == (1, 0, 0, 255) and given.support.dtype == torch.float32
-    return in_levels and suits_byte_sums(
+    in_bytes = tuple(pixel_scale) == (1, 0, 0, 255) and given.support.dtype == torch.float32
+    return in_bytes and suits_byte_sums(
         *given[:2], loss=loss, grid=grid, shifts=(0, 0) if given.warps is None else shifts
     )
 
@@ -172,9 +172,9 @@ def prepare_search_costs(
 @_with_dense_source
 @reading(Inputs._fields, **_STRIDED)
 def prepare_worst_pixels(
-    *tensors: Any, levels: Sequence[float], shifts: Sequence[int], **_: Any
+    *tensors: Any, pixel_scale: Sequence[float], shifts: Sequence[int], **_: Any
 ) -> Callable[..., Tensor]:
-    setup = setup_for(Inputs(*tensors), loss="peak", levels=levels, grid=(), shifts=shifts)
+    setup = setup_for(Inputs(*tensors), loss="peak", pixel_scale=pixel_scale, grid=(), shifts=shifts)
     run = _regions(setup, sparse=False)
 
     def launch(*tensors: Tensor | None) -> Tensor:

@@ -40,7 +40,7 @@ def _slope(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, role: int, 
     """The derivative of grad · cost by the role's weighted sum of d²/2, or of |d|."""
     if not (0 < cost < np.inf and grad != 0):
         return 0.0
-    unit = plan.levels[3] * tensors.scales[q] if tensors.scaled else plan.levels[3]
+    unit = plan.pixel_scale[3] * tensors.scales[q] if tensors.scaled else plan.pixel_scale[3]
     support = tensors.support[b * plan.support[1] + q * plan.support[2] + role]
     return grad / (plan.channels * support * unit * (unit * cost if form.loss == RMSE else 1.0))
 
@@ -187,7 +187,7 @@ def backward_kernel(form: Form, specs: Specs, written: tuple[str, str], needs: t
                 for c in range(channels if for_edit else 0):
                     for y in range(top, bottom):
                         for x in range(0, width, LANES):
-                            pull = load(pulls, ((y - top) * channels + c) * pitch + x) * plan.levels[0]
+                            pull = load(pulls, ((y - top) * channels + c) * pitch + x) * plan.pixel_scale[0]
                             store(to_edit, ((b * channels + c) * height + y) * width + x, pull, width - x)
 
     return backward

@@ -89,7 +89,7 @@ class Plan(NamedTuple):
     """How many rows, and how many elements, ahead of the reads a witness is prefetched."""
     channels: int
     """Of the images as they were given."""
-    levels: tuple[float, ...]
+    pixel_scale: tuple[float, ...]
     edit: Steps
     witness: Steps
     members: Steps
@@ -122,7 +122,7 @@ class Pair(NamedTuple):
     known: Any
     warp: Any
     source_size: Any
-    levels: Any
+    pixel_scale: Any
 
 
 @cache
@@ -162,7 +162,7 @@ def pair_of(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, c: int, ze
         (tensors.known, 2 * q * plan.height),
         warp,
         plan.source_size,
-        (real(plan.levels[0]), real(plan.levels[1]), real(plan.levels[2]), real(plan.levels[3])),
+        (real(plan.pixel_scale[0]), real(plan.pixel_scale[1]), real(plan.pixel_scale[2]), real(plan.pixel_scale[3])),
     )
 
 
@@ -189,7 +189,7 @@ def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
 def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: int) -> Any:
     """The edit's and the witness's values in channel `c`. The value `ahead` further on is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
-    (offset, inside, corner, across, down), (gain, bias, low, _) = place, pair.levels
+    (offset, inside, corner, across, down), (gain, bias, low, _) = place, pair.pixel_scale
     edit_at += c * edit_channel + y * edit_row + x * form.edit_step
     ours = fetch(edit, edit_at) if careful else load(edit, edit_at)
     ours = fma(ours, gain, bias) if form.mixed else ours
@@ -228,7 +228,7 @@ def errors_at(form: Form, pair: Pair, y: int, x: int, ahead: int) -> Any:
 
     Values are measured from the least that is in range and compared by their bits, so any below it come out on top.
     """
-    low, span = pair.levels[2], pair.levels[3]
+    low, span = pair.pixel_scale[2], pair.pixel_scale[3]
     place, lift = locate(form, pair, y, x), type(low)(SLACK) * span - low
     one = span / span  # which LLVM cannot fold, so that the idle multipliers do these additions
     error = reach = splat_like(pair.edit[0], type(low)(0))
@@ -259,7 +259,7 @@ def finished(
     if form.loss < MAX:
         support = fetch(tensors.support, b * plan.support[1] + q * plan.support[2] + role)
         pooled = pooled / (where(support > 0, support, 1) * plan.channels)
-    unit = plan.levels[3] * tensors.scales[q] if tensors.scaled else plan.levels[3]
+    unit = plan.pixel_scale[3] * tensors.scales[q] if tensors.scaled else plan.pixel_scale[3]
     costs = (sqrt(pooled) if form.loss == RMSE else pooled) / unit * share
     return where(costs < np.inf, OUT_OF_RANGE, costs) if marked else costs
 

@@ -130,7 +130,7 @@ def grid_kernel(form: Form, specs: Specs) -> Kernel:
                         reach = add_rows(form, pair, region, plane, route[entry + 3] * pitch, hints, reach)
                     for band in range(bands if plan.width < pitch else 0):
                         settle(plane, band * pitch, 0, plan.width, form.lanes)
-                    marks[k] = out_of_range(form, reach, plan.levels[3]) | (marks[k] if block else 0)
+                    marks[k] = out_of_range(form, reach, plan.pixel_scale[3]) | (marks[k] if block else 0)
                     pool(form, (plane, partial, sums), edges, 0, columns, bands * columns, 0, pitch, k * padded + role)
             for k in range(last - first):
                 for role in range(0, roles, LANES):

@@ -56,7 +56,7 @@ def _next_row(y: int, step: int) -> int:
 def _errors(form: Form, pair: Pair, region: Any, block: Any, ahead: int) -> Any:
     """Write the errors of a region into the block's plane, and give the farthest of its values."""
     (upper, lower, left, right), (plane, top, pitch, step) = region, block
-    reach, last = splat_like(plane, type(pair.levels[0])(0)), right - form.lanes if right > form.lanes else 0
+    reach, last = splat_like(plane, type(pair.pixel_scale[0])(0)), right - form.lanes if right > form.lanes else 0
     y = _next_row(upper, step)
     while y < lower:
         for column in range(left, right, form.lanes):
@@ -186,7 +186,9 @@ def regions_kernel(form: Form, specs: Specs, sparse: bool) -> Kernel:
                                 entry = until
                                 continue
                         block = plane, top, plan.pitch, step
-                        marks[k] |= out_of_range(form, _errors(form, pair, region, block, plan.ahead), plan.levels[3])
+                        marks[k] |= out_of_range(
+                            form, _errors(form, pair, region, block, plan.ahead), plan.pixel_scale[3]
+                        )
                         if labelled and scattered:
                             _scatter(form, members, region, block, sums, k * roles)
                             break

@@ -88,5 +88,5 @@ def add_runs(
                 settle(plane, slot, left, right, form.lanes)
                 pool(form, scratch, edges, first, last, last - first, slot, 0, cell)
                 clear(plane, form.lanes, slot + right if segment + STAGE_SEGMENT < end else 0, form.lanes, zero)
-        marked |= out_of_range(form, reach, plan.levels[3])
+        marked |= out_of_range(form, reach, plan.pixel_scale[3])
     return marked

@@ -64,7 +64,7 @@ def setup_for(
     given: Inputs,
     *,
     loss: str,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
     check_range: bool = False,
@@ -81,7 +81,11 @@ def setup_for(
     if bare_grid and _interleaved(edited) and _interleaved(images):  # wider images of one channel need no shuffles
         edited, images = (each.movedim(-3, -1).flatten(-2).unsqueeze(-3) for each in (edited, images))
 
-    (channels, height, width), working, (gain, bias, low, span) = edited.shape[1:], support.dtype, map(float, levels)
+    (channels, height, width), working, (gain, bias, low, span) = (
+        edited.shape[1:],
+        support.dtype,
+        map(float, pixel_scale),
+    )
     lanes = LANES if backward else lanes_for(working)
     in_range = edited.dtype == images.dtype == torch.uint8 and (gain, bias, low, span) == (1, 0, 0, 255)
     planar = layout == blocks.GRID and sampler == blocks.STORED and column_step(images) == 1 and not backward
@@ -126,7 +130,7 @@ def setup_for(
         lead=lead,
         ahead=ahead,
         channels=colours,
-        levels=(gain, bias, low, span),
+        pixel_scale=(gain, bias, low, span),
         edit=steps(edited),
         witness=steps(images),
         members=steps(members if members.dim() == 4 else members.unsqueeze(1)),

@@ -35,10 +35,10 @@ COST_GRADIENTS = Op(reference.cost_gradients, _allocate_gradients, fields=Gradie
 
 def flattened(comparison: Comparison) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The tensors and the constants that the ops begin with."""
-    edited, (images, warps, shifts), scope, loss, levels, scales, _ = comparison
+    edited, (images, warps, shifts), scope, loss, pixel_scale, scales, _ = comparison
     members, boxes, grid, _ = scope.layout
     tensors = edited, images, warps, scope.known, members, boxes, scope.keep, scope.support, scales
-    return tensors, {"loss": loss, "levels": levels, "grid": grid, "shifts": shifts}
+    return tensors, {"loss": loss, "pixel_scale": pixel_scale, "grid": grid, "shifts": shifts}
 
 
 def role_costs(comparison: Comparison, *, launches: Launches | None = None) -> Tensor:
@@ -150,5 +150,5 @@ def _of_maximum(
     peaks = WORST_PIXELS(*tensors[:-1], **{name: value for name, value in constants.items() if name != "loss"})
     slopes = torch.where((costs > 0) & (costs < torch.inf), grad, 0)
     scope = Scope(Layout(members, boxes, constants["grid"]), keep, known, support)
-    comparison = Comparison(edited, Witnesses(images, warps), scope, "max", constants["levels"], scales)
+    comparison = Comparison(edited, Witnesses(images, warps), scope, "max", constants["pixel_scale"], scales)
     return peak_gradients(comparison, reference.as_table(slopes, cells, *peaks.shape[1:]), peaks.clamp(min=0), **needs)

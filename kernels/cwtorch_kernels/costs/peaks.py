@@ -11,7 +11,11 @@ def peak_gradients(
     comparison: Comparison, grad: Tensor, peaks: Tensor, *, for_edit: bool, for_witnesses: bool
 ) -> reference.Gradients:
     """The gradients of Σ grad · costs, where `peaks` (B,Q,M) are the cells' worst pixels."""
-    edited, (images, warps, _), (gain, bias, low, span) = comparison.edited, comparison.witnesses, comparison.levels
+    edited, (images, warps, _), (gain, bias, low, span) = (
+        comparison.edited,
+        comparison.witnesses,
+        comparison.pixel_scale,
+    )
     slopes = grad / (span if comparison.scales is None else span * comparison.scales[:, None])
     b, q, c = (torch.arange(size, device=peaks.device) for size in (*peaks.shape[:2], edited.shape[1]))
     b, q = b.view(-1, 1, 1, 1), q.view(-1, 1, 1)

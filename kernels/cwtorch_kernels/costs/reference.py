@@ -104,11 +104,11 @@ def _pairs(
     warps: Tensor | None,
     known: Tensor | None,
     keep: Tensor | None,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     dtype: torch.dtype,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The edit and each witness, (B,C,H,W) in the witnesses' numbers. Both are black where nothing is audited."""
-    (gain, bias, low, _), (height, width) = levels, edited.shape[2:]
+    (gain, bias, low, _), (height, width) = pixel_scale, edited.shape[2:]
     edit = edited.to(dtype) * gain + bias
     for q in range(witness_count(witnesses, warps)):
         if warps is not None:
@@ -135,7 +135,7 @@ def role_costs(
     scales: Tensor | None,
     *,
     loss: str,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
     check_range: bool,
@@ -147,8 +147,8 @@ def role_costs(
     one, and need mark none where the edit or the witness also holds a value that is not finite. For a warp, it may
     check the source's pixels in place of their blend.
     """
-    (_, _, low, span), roles, pooled, marked = levels, boxes.shape[1], [], []
-    for edit, witness in _pairs(edited, witnesses, warps, known, keep, levels, support.dtype):
+    (_, _, low, span), roles, pooled, marked = pixel_scale, boxes.shape[1], [], []
+    for edit, witness in _pairs(edited, witnesses, warps, known, keep, pixel_scale, support.dtype):
         pooled.append(pool(pixel_errors(edit - witness, loss), members, roles, largest=loss == "max"))
         if check_range:
             reach = (torch.cat([edit, witness], 1).detach() - (low + span / 2)).abs().amax(1).flatten(1)
@@ -175,7 +175,7 @@ def refine_costs(
     row_steps: Tensor | None,
     *,
     loss: str,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
     check_range: bool,
@@ -189,7 +189,7 @@ def refine_costs(
     """
     steps = torch.full_like(table, probe_step, dtype=torch.uint8) if row_steps is None else row_steps
     rows = torch.arange(edited.shape[2], device=edited.device)[None, :, None].expand(1, *edited.shape[2:])
-    constants = {"loss": loss, "levels": levels, "grid": grid, "shifts": shifts, "check_range": check_range}
+    constants = {"loss": loss, "pixel_scale": pixel_scale, "grid": grid, "shifts": shifts, "check_range": check_range}
     for step in (1 << power for power in range(probe_step.bit_length())):
         thinned = rows % step == 0 if keep is None else keep & (rows % step == 0)
         costs = role_costs(edited, witnesses, warps, known, members, boxes, thinned, support, scales, **constants)  # type: ignore[arg-type]
@@ -212,7 +212,7 @@ def search_costs(
     allowed: Tensor | None,
     *,
     loss: str,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
     check_range: bool,
@@ -226,7 +226,7 @@ def search_costs(
     need, and checks the range of only the values that it reads. Without `pixels`, all roles are active.
     """
     given = edited, witnesses, warps, known, members, boxes, keep, support, scales
-    return role_costs(*given, loss=loss, levels=levels, grid=grid, shifts=shifts, check_range=check_range)
+    return role_costs(*given, loss=loss, pixel_scale=pixel_scale, grid=grid, shifts=shifts, check_range=check_range)
 
 
 def worst_pixels(
@@ -239,13 +239,13 @@ def worst_pixels(
     keep: Tensor | None,
     support: Tensor,
     *,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
 ) -> Tensor:
     """(B,Q,M) int64: the first pixel, y · W + x, with each cell's largest error; -1 if that is 0 or not finite."""
     found = []
-    for edit, witness in _pairs(edited, witnesses, warps, known, keep, levels, support.dtype):
+    for edit, witness in _pairs(edited, witnesses, warps, known, keep, pixel_scale, support.dtype):
         errors, places = pixel_errors(edit - witness, "max"), []
         worst = pool(errors, members, boxes.shape[1], largest=True)
         for role in range(worst.shape[1]):
@@ -279,7 +279,7 @@ def cost_gradients(
     cells: Tensor | None,
     *,
     loss: str,
-    levels: Sequence[float],
+    pixel_scale: Sequence[float],
     grid: Sequence[int],
     shifts: Sequence[int],
     for_edit: bool,
@@ -291,7 +291,7 @@ def cost_gradients(
     `grad` may have any strides. A cost that is not above 0 and finite passes nothing on, nor does a difference that is
     not finite.
     """
-    (gain, _, _, span), (channels, height, width) = levels, edited.shape[1:]
+    (gain, _, _, span), (channels, height, width) = pixel_scale, edited.shape[1:]
     count, roles = witness_count(witnesses, warps), boxes.shape[1]
     costs, grad = as_table(costs, cells, count, roles), as_table(grad, cells, count, roles)
     regular, unit = (costs > 0) & (costs < torch.inf), span if scales is None else span * scales[:, None]
@@ -300,7 +300,7 @@ def cost_gradients(
 
     to_edit, to_witnesses = slopes.new_zeros(edited.shape), slopes.new_zeros(witnesses.shape if for_witnesses else 0)
     y, x = torch.arange(height, device=edited.device)[:, None], torch.arange(width, device=edited.device)
-    for q, (edit, witness) in enumerate(_pairs(edited, witnesses, warps, known, keep, levels, support.dtype)):
+    for q, (edit, witness) in enumerate(_pairs(edited, witnesses, warps, known, keep, pixel_scale, support.dtype)):
         if members.dim() == 3:
             slots = (members.flatten(1).long() + 1).expand(len(edit), -1)
             slope = torch.nn.functional.pad(slopes[:, q], (1, 0)).gather(1, slots).view(-1, 1, height, width)

@@ -48,7 +48,7 @@ def _kernel(
     edit_step, basis_step = int(edit_spec.split(":")[2]), int(basis_spec.split(":")[2])
 
     def gram_cells(
-        start: int, stop: int, scratch: View, sizes: View, levels: tuple[float, ...], e: View, w: View, r: View,
+        start: int, stop: int, scratch: View, sizes: View, ranges: tuple[float, ...], e: View, w: View, r: View,
         box_view: View, k: View, out_view: View,
     ) -> None:  # fmt: skip
         roles, channels, count, pitch, room = sizes
@@ -82,16 +82,16 @@ def _kernel(
                                 continue
                             if soft:
                                 root = sqrt(fetch(members, member_row + x))
-                            scale, place = root * levels[3], basis_row + x * basis_step
+                            scale, place = root * ranges[3], basis_row + x * basis_step
                             for plane in range(count):
                                 prefetch(basis, place + 4 * w[5])
-                                value = (fetch(basis, place) - levels[2]) * scale
+                                value = (fetch(basis, place) - ranges[2]) * scale
                                 store(stage, filled + plane * LANES, where(live, value, 0.0), LANES)
                                 place += w[3]
                             if split:
                                 store(stage, filled + count * LANES, where(live, root, 0.0), LANES)
                             prefetch(edit, edit_row + x * edit_step + 4 * e[4])
-                            value = (fetch(edit, edit_row + x * edit_step) - levels[0]) * (root * levels[1])
+                            value = (fetch(edit, edit_row + x * edit_step) - ranges[0]) * (root * ranges[1])
                             store(stage, filled + (planes - 1) * LANES, where(live, value, 0.0), LANES)
                             filled += pitch
                             if filled == room:
@@ -106,7 +106,7 @@ def _kernel(
 
 
 def gram(
-    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
+    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, ranges: list[float]
 ) -> Tensor:
     out, soft = allocate(edited, basis, members, boxes, keep, split), members.dim() == 4
     edited, basis, members, boxes = readable(edited, 4), readable(basis, 4), readable(members, 1), boxes.contiguous()
@@ -122,7 +122,7 @@ def gram(
         edited.numel() * planes**2,
         (room,),
         (roles, edited.shape[1], basis.shape[1], pitch, room),
-        (float(levels[0]), 1 / levels[1], float(levels[2]), 1 / levels[3]),
+        (float(ranges[0]), 1 / ranges[1], float(ranges[2]), 1 / ranges[3]),
         view(edited),
         view(basis),
         r[:5] if soft else (*r[:3], 0, r[3]),

@@ -23,16 +23,16 @@ def _planes(
     live: tl.tensor,
     count: int,
     planes: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
 ) -> tl.tensor:
     """(planes, pixels) as shares of the range: the `count` basis images, ones if there is room, and the edit."""
-    ours = (tl.load(edit, live, other=0).to(tl.float64) - tl.full((), LEVELS[0], tl.float64)) * tl.full(
-        (), 1 / LEVELS[1], tl.float64
+    ours = (tl.load(edit, live, other=0).to(tl.float64) - tl.full((), RANGES[0], tl.float64)) * tl.full(
+        (), 1 / RANGES[1], tl.float64
     )
     theirs = tl.load(basis[None, :] + plane.to(tl.int64) * plane_stride, live[None, :] & (plane < count), other=0).to(
         tl.float64
     )
-    theirs = (theirs - tl.full((), LEVELS[2], tl.float64)) * tl.full((), 1 / LEVELS[3], tl.float64)
+    theirs = (theirs - tl.full((), RANGES[2], tl.float64)) * tl.full((), 1 / RANGES[3], tl.float64)
     return tl.where(live[None, :], tl.where(plane < count, theirs, tl.where(plane == planes - 1, ours[None, :], 1)), 0)
 
 
@@ -54,7 +54,7 @@ def products(
     roles: int,
     groups: int,
     depth: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
     MASKS: tl.constexpr,
     BK: tl.constexpr,
     BP: tl.constexpr,
@@ -78,8 +78,8 @@ def products(
         for c in range(depth):
             edit = edited + b * e[0] + (group + c) * e[1] + y * e[2] + x * e[3]
             images = basis + b * w[0] + (group + c) * w[2] + y * w[3] + x * w[4]
-            rows = _planes(edit, images, w[1], i, live, count, planes, LEVELS)
-            columns = _planes(edit, images, w[1], j, live, count, planes, LEVELS)
+            rows = _planes(edit, images, w[1], i, live, count, planes, RANGES)
+            columns = _planes(edit, images, w[1], j, live, count, planes, RANGES)
             product = rows[:, None, :] * columns[None, :, :]  # before the weight, so that the matrix is symmetric
             total += product * member.to(tl.float64)[None, None, :] if MASKS else product
     tl.store(
@@ -94,7 +94,7 @@ def prepare_gram(
     boxes: Tensor,
     keep: Tensor | None,
     split: bool,
-    levels: Sequence[float],
+    ranges: Sequence[float],
 ) -> Callable[..., Tensor]:
     like = allocate(edited, basis, members, boxes, keep, split)
     (pairs, roles, groups, planes, _), new_out = like.shape, allocator(like, like.shape)
@@ -112,7 +112,7 @@ def prepare_gram(
         roles=roles,
         groups=groups,
         depth=edited.shape[1] // groups,
-        LEVELS=tuple(map(float, levels)),
+        RANGES=tuple(map(float, ranges)),
         MASKS=members.dim() == 4,
         BK=block,
         BP=PRODUCTS // block**2,

@@ -10,6 +10,6 @@ GRAM = Op(reference.gram, reference.allocate)
 
 
 def role_grams(
-    edited: Tensor, basis: Tensor, layout: Layout, *, keep: Tensor | None, split: bool, levels: tuple[float, ...]
+    edited: Tensor, basis: Tensor, layout: Layout, *, keep: Tensor | None, split: bool, ranges: tuple[float, ...]
 ) -> Tensor:
-    return GRAM(edited, basis, layout.members, layout.boxes, keep, split=split, levels=levels)
+    return GRAM(edited, basis, layout.members, layout.boxes, keep, split=split, ranges=ranges)

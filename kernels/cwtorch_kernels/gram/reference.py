@@ -4,7 +4,7 @@
     basis    (B,K,C,H,W)
     members, boxes, keep    as for the cost op
     split    whether each channel gets its own matrix, with a plane of ones before the edit
-    levels   the low end and span of the edit's numbers, then of the basis's
+    ranges   the low end and span of the edit's numbers, then of the basis's
 
 The planes are the basis images and then the edit, as shares of their range.
 """
@@ -23,11 +23,11 @@ def allocate(edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, *res
 
 
 def gram(
-    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, levels: list[float]
+    edited: Tensor, basis: Tensor, members: Tensor, boxes: Tensor, keep: Tensor | None, split: bool, ranges: list[float]
 ) -> Tensor:
     """(B,M,G,P,P): each role's weighted sum of the product of every two planes. G is C if `split`, or else 1."""
     out = allocate(edited, basis, members, boxes, keep, split)
-    edit, planes = (edited.double() - levels[0]) / levels[1], ((basis.double() - levels[2]) / levels[3]).unbind(1)
+    edit, planes = (edited.double() - ranges[0]) / ranges[1], ((basis.double() - ranges[2]) / ranges[3]).unbind(1)
     planes = (*planes, torch.ones_like(edit), edit) if split else (*planes, edit)
     if keep is not None:
         planes = tuple(torch.where(keep[:, None], plane, 0) for plane in planes)

@@ -130,7 +130,7 @@ def resample(
     tones: Tensor | None,
     *,
     centre: Sequence[float],
-    levels: Sequence[float],
+    ranges: Sequence[float],
 ) -> Resampled:
     source, warps = readable(source, 1), warps.contiguous()  # each pixel is read twenty times, so a copy pays
     keep, tones = None if keep is None else readable(keep, 1), None if tones is None else tones.contiguous()
@@ -142,7 +142,7 @@ def resample(
         16 * source.numel(),
         ((width + WIDE) * WIDE // 2,),
         (channels, height, width),
-        (*map(float, centre), math.sqrt(centre[0] * centre[1]), float(levels[0]), 1 / levels[1]),
+        (*map(float, centre), math.sqrt(centre[0] * centre[1]), float(ranges[0]), 1 / ranges[1]),
         *(view(source), view(keep, 3), (flat(warps), (0, 0) if tones is None else flat(tones), *map(flat, out))),
     )
     return out

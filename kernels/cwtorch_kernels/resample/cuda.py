@@ -42,7 +42,7 @@ def resampled_pixels(
     centre_x: float,
     centre_y: float,
     radius: float,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
     BP: tl.constexpr,
 ) -> None:
     area, program = height * width, tl.program_id(0)
@@ -71,7 +71,7 @@ def resampled_pixels(
         for tap in tl.static_range(16):
             read = tl.load(corner + tap // 4 * s[2] + tap % 4 * s[3], (taps >> tap & 1) != 0, other=0)
             total += read.to(tl.float32) * (_cubic(past_y, tap // 4) * _cubic(past_x, tap % 4))
-        plain = (total / tl.where(known, cover, 1) - LEVELS[0]) * (1 / LEVELS[1])
+        plain = (total / tl.where(known, cover, 1) - RANGES[0]) * (1 / RANGES[1])
         value = plain
         if tones is not None:
             curve = tones + 6 * plane
@@ -85,7 +85,7 @@ def resampled_pixels(
 
 
 def prepare_resample(
-    source: Tensor, keep: Tensor | None, *_: Tensor | None, centre: Sequence[float], levels: Sequence[float]
+    source: Tensor, keep: Tensor | None, *_: Tensor | None, centre: Sequence[float], ranges: Sequence[float]
 ) -> Callable[..., Resampled]:
     pairs, channels, height, width = source.shape
     new_image, new_known = (allocator(like, like.shape) for like in reference.allocate(source))
@@ -100,7 +100,7 @@ def prepare_resample(
         centre_x=float(centre[0]),
         centre_y=float(centre[1]),
         radius=math.sqrt(centre[0] * centre[1]),
-        LEVELS=tuple(map(float, levels)),
+        RANGES=tuple(map(float, ranges)),
         BP=PIXELS,
     )
 

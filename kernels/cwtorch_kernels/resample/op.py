@@ -17,7 +17,7 @@ def resample(
     keep: Tensor | None,
     centre: tuple[float, float],
     tones: Tensor | None = None,
-    levels: tuple[float, float] = (0.0, 1.0),
+    ranges: tuple[float, float] = (0.0, 1.0),
 ) -> Resampled:
     run = reference.resample if needs_reference(source) else RESAMPLE
-    return run(source, keep, warps, tones, centre=centre, levels=levels)
+    return run(source, keep, warps, tones, centre=centre, ranges=ranges)

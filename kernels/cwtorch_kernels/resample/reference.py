@@ -63,15 +63,15 @@ def resample(
     tones: Tensor | None,
     *,
     centre: Sequence[float],
-    levels: Sequence[float],
+    ranges: Sequence[float],
 ) -> Resampled:
     """Each source under its warp (B,6) and tone curves (B,C,6), by bicubic interpolation of its pixels in `keep`.
 
-    `levels` is the low end and span of the source's numbers. Warps are finite.
+    `ranges` is the low end and span of the source's numbers. Warps are finite.
     """
     dtype, (height, width) = _working_dtype(source), source.shape[2:]
     kept = (torch.ones_like(source[:1, 0], dtype=torch.bool) if keep is None else keep)[:, None]
-    planes = torch.where(kept, (source.to(dtype) - levels[0]) / levels[1], 0)
+    planes = torch.where(kept, (source.to(dtype) - ranges[0]) / ranges[1], 0)
     planes = torch.cat([planes, kept.to(dtype).expand(len(source), -1, -1, -1)], 1)
     x, y = source_points(warps.to(dtype), height, width, centre)
     grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], 3)

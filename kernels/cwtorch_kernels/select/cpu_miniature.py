@@ -19,8 +19,8 @@ AHEAD = 16
 
 
 @inlined
-def _is_miniature(values: Any, origin: int, sizes: View, s: Steps, lanes: int, levels: Any) -> bool:
-    (low, reach, step, rounding), first, varies, off_grid = levels, lane(fetch(values, origin), 0), 0, 0
+def _is_miniature(values: Any, origin: int, sizes: View, s: Steps, lanes: int, limits: Any) -> bool:
+    (low, reach, step, rounding), first, varies, off_grid = limits, lane(fetch(values, origin), 0), 0, 0
     for row in range(sizes[0] * sizes[1] * sizes[2]):
         at = origin + row // (sizes[1] * sizes[2]) * s[2] + row // sizes[2] % sizes[1] * s[3] + row % sizes[2] * s[4]
         for x in range(0, sizes[3], lanes):
@@ -38,10 +38,10 @@ def _kernel(source_spec: str, lanes: int) -> Kernel:
     real = getattr(np, source_spec.split(":")[1])
 
     def find_miniatures(
-        start: int, stop: int, sizes: View, s: Steps, middle: int, levels: tuple[float, ...], source: int, out: int
+        start: int, stop: int, sizes: View, s: Steps, middle: int, limits: tuple[float, ...], source: int, out: int
     ) -> None:
         values, flags = buffer((source, s[0]), source_spec), buffer((out, 0), "uint8:int64:1")
-        typed = real(levels[0]), real(levels[1]), real(levels[2]), real(levels[3])
+        typed = real(limits[0]), real(limits[1]), real(limits[2]), real(limits[3])
         for b in range(start, stop):
             prefetch(values, (b + AHEAD) * s[1] + middle)
             bright = middle >= 0 and bits(absolute(fetch(values, b * s[1] + middle) - typed[0]) > typed[1]) != 0
@@ -65,5 +65,5 @@ def prepare_miniatures(source: Tensor, origin: float, reach: float, step: float)
     kernel = _kernel(spec(source.dtype, torch.promote_types(source.dtype, torch.float32), lanes=lanes), lanes)
     run = Launch(kernel, len(source), 512 * len(source))
     sizes, layout = tuple(size for _, size in outer_first), (extent, by_pair, *(stride for stride, _ in outer_first))
-    levels = float(origin), float(reach), float(step), torch.finfo(source.dtype).eps / 2 / step
-    return lambda source, out: run(sizes, layout, middle, levels, source, out)
+    limits = float(origin), float(reach), float(step), torch.finfo(source.dtype).eps / 2 / step
+    return lambda source, out: run(sizes, layout, middle, limits, source, out)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cwtorch_kernels.costs import op, reference
-from cwtorch_kernels.inputs import Comparison, Layout, Levels, Scope, Witnesses
+from cwtorch_kernels.inputs import Comparison, Layout, PixelScale, Scope, Witnesses
 from cwtorch_kernels.scope.op import KEEP_PIXELS, WEIGH_ROLES
 from cwtorch_kernels.select.reference import select_witness
 from cwtorch_kernels.selfcheck.problem import Problem, Rand, some_roles
@@ -136,7 +136,7 @@ def comparison_of(case: Case, rand: Rand, pairs: int = PAIRS) -> Comparison:
     edited = _noise(case, case.dtypes[0], (pairs,), rand)
     images = _noise(case, case.dtypes[1], (pairs, case.witnesses) if case.atlas == "stored" else (pairs,), rand)
     (edit_low, edit_span), (low, span) = (_range(case, dtype) for dtype in case.dtypes)
-    levels = Levels(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
+    pixel_scale = PixelScale(gain=span / edit_span, bias=low - edit_low * span / edit_span, low=low, span=span)
     witnesses = _witnesses(case, images, working, rand)
 
     layout = some_roles(case.roles, 1 if "shared" in case.extras else pairs, *size, rand, case.grid)
@@ -148,7 +148,7 @@ def comparison_of(case: Case, rand: Rand, pairs: int = PAIRS) -> Comparison:
     scope = Scope(layout, keep, known, _weighing(case, layout, keep, known).on(None, edited.device)[0])
     count = reference.witness_count(images, witnesses.warps)
     scales = 0.5 + rand(count).to(working) if "scales" in case.extras else None
-    return Comparison(edited, witnesses, scope, case.loss, levels, scales, check_range=True)
+    return Comparison(edited, witnesses, scope, case.loss, pixel_scale, scales, check_range=True)
 
 
 def problems_of(case: Case, rand: Rand) -> Iterator[Problem]:

@@ -36,29 +36,29 @@ def problems(rand: Rand) -> Iterator[Problem]:
     packed = packed.contiguous(memory_format=torch.channels_last)
     plain, mixed = (0.0, 1.0, 0.0, 1.0), (-0.5, 2.0, 0.0, 255.0)
     top, unmasked = (hidden[:, :, 7:14], source[:, :, 7:14], keep[:, 7:14]), (edited[:, :, :8], packed[:, :, :8], None)
-    yield Problem("cells: masked", CELL_MOMENTS, top, {"side": 2, "levels": plain}, view=_by_plane)
-    yield Problem("cells: bytes", CELL_MOMENTS, unmasked, {"side": 3, "levels": mixed}, view=_by_plane)
-    for name, images, kept, levels in [
+    yield Problem("cells: masked", CELL_MOMENTS, top, {"side": 2, "ranges": plain}, view=_by_plane)
+    yield Problem("cells: bytes", CELL_MOMENTS, unmasked, {"side": 3, "ranges": mixed}, view=_by_plane)
+    for name, images, kept, ranges in [
         ("edit", (hidden, source), keep, plain),
         ("witness", (edited, packed), None, mixed),
     ]:
         one, other = (each[..., :7, :21] for each in images)
-        kept, constants = None if kept is None else kept[:, :7, :21], {"side": 3, "levels": levels}
-        moments = cell_moments(one, other, kept, side=3, levels=levels)
+        kept, constants = None if kept is None else kept[:, :7, :21], {"side": 3, "ranges": ranges}
+        moments = cell_moments(one, other, kept, side=3, ranges=ranges)
         operands = rand(*moments.shape), moments, one, other, kept
         yield Problem(f"cell gradient: {name}", CELL_GRADIENT, operands, {**constants, "of_witness": name == "witness"})
 
     warps, tones = 0.3 * rand(2, 6) - 0.15, 0.2 * rand(2, 3, 6) - 0.1
     corner = hidden[..., :9, :19], keep[:, :9, :19], warps, tones
-    yield Problem("resampling: masked", RESAMPLE, corner, {"centre": (9.5, 4.5), "levels": (0.0, 1.0)})
+    yield Problem("resampling: masked", RESAMPLE, corner, {"centre": (9.5, 4.5), "ranges": (0.0, 1.0)})
     few_holes = keep[1:, 6:15].clone()  # so that some vectors of pixels meet none
     few_holes[..., :48] = True
     wide = source[1:, :, 6:15], few_holes, 0.1 * warps[1:], tones[1:]
-    yield Problem("resampling: wide", RESAMPLE, wide, {"centre": (WIDTH / 2, 4.5), "levels": (0.0, 1.0)})
+    yield Problem("resampling: wide", RESAMPLE, wide, {"centre": (WIDTH / 2, 4.5), "ranges": (0.0, 1.0)})
     grey = packed[:, :1, :9, :13], None, warps, None
-    yield Problem("resampling: grey bytes", RESAMPLE, grey, {"centre": (6.25, 4.5), "levels": (5.0, 250.0)})
+    yield Problem("resampling: grey bytes", RESAMPLE, grey, {"centre": (6.25, 4.5), "ranges": (5.0, 250.0)})
 
-    cells = cell_moments(edited, source, keep, side=2, levels=plain)
+    cells = cell_moments(edited, source, keep, side=2, ranges=plain)
     yield Problem("local contrast: holes", LOCAL_CONTRAST, (cells[1:],), {"least": 12})
     yield Problem("local contrast: whole", LOCAL_CONTRAST, (cells[:, :, :3, :9],), {"least": 2})
     tensors = local_contrast(cells, least=1), 0.04 * rand(2, 3, 6) - 0.02

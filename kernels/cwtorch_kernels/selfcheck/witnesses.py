@@ -32,17 +32,17 @@ def problems(rand: Rand) -> Iterator[Problem]:
     yield _screen("labels", "max", torch.float32, rand)
     yield _screen("weights", "mae", torch.float64, rand)
 
-    edited, images, levels = rand(2, 2, 13, 27), (255 * rand(2, 9, 2, 13, 27)).byte(), (0.0, 1.0, 0.0, 255.0)
+    edited, images, ranges = rand(2, 2, 13, 27), (255 * rand(2, 9, 2, 13, 27)).byte(), (0.0, 1.0, 0.0, 255.0)
     for roles, count, split in [("labels", 9, False), ("weights", 1, True)]:
         members, boxes, _, _ = some_roles(roles, 2, 7, 19, rand)
         tensors = edited[..., :7, :19], images[:, :count, :, :7, :19], members, boxes, rand(2, 7, 19) < 0.8
-        yield Problem(f"Gram matrices: {roles}", GRAM, tensors, {"split": split, "levels": levels})
+        yield Problem(f"Gram matrices: {roles}", GRAM, tensors, {"split": split, "ranges": ranges})
 
     keep = (rand(2, 1, 13, 27) < 0.9).double()
     inputs = edited.double(), images[:, :2], torch.where(keep > 0, 1 / blur(keep), 0)[:, 0]
     inputs[0][1, 0, 3, :3] = torch.nan
-    yield Problem("dissimilarity", DISSIMILARITY, inputs, {"levels": levels})
-    slopes, constants = rand(2, 2, 13, 27).double(), {"levels": levels, "both_sides": True}
+    yield Problem("dissimilarity", DISSIMILARITY, inputs, {"ranges": ranges})
+    slopes, constants = rand(2, 2, 13, 27).double(), {"ranges": ranges, "both_sides": True}
     yield Problem("gradients: dissimilarity", DISSIMILARITY_BACKWARD, (slopes, *inputs), constants)
     maps = rand(2, 21, 5, 9), rand(2, 21, 5, 9) * (rand(2, 1, 5, 9) < 0.8)
     yield Problem("feature distances", FEATURE_DISTANCE, maps, {})

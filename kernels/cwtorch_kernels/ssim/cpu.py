@@ -85,7 +85,7 @@ def _kernel(working: str, edit_spec: str, witness_spec: str, backward: bool) -> 
     taps = np.array(TAPS, real)
 
     def dissimilarity_maps(
-        start: int, stop: int, scratch: View, sizes: View, levels: tuple[float, ...], views: tuple[View, ...],
+        start: int, stop: int, scratch: View, sizes: View, ranges: tuple[float, ...], views: tuple[View, ...],
         e: View, w: View, n: View,
     ) -> None:  # fmt: skip
         count, channels, height, width, pitch = sizes
@@ -104,14 +104,14 @@ def _kernel(working: str, edit_spec: str, witness_spec: str, backward: bool) -> 
             own = (b * count + q) * area
             if backward and not _any(maps, own, area):
                 continue
-            edit = buffer(e, edit_spec), b * e[2] + c * e[3], e[4], e[5], real(levels[0]), real(levels[1])
+            edit = buffer(e, edit_spec), b * e[2] + c * e[3], e[4], e[5], real(ranges[0]), real(ranges[1])
             witness = (
                 buffer(w, witness_spec),
                 b * w[2] + q * w[3] + c * w[4],
                 w[5],
                 w[6],
-                real(levels[2]),
-                real(levels[3]),
+                real(ranges[2]),
+                real(ranges[3]),
             )
             _clear(ring, 4 * SPAN * pitch, zero)
             for y in range(-RADIUS, height):
@@ -175,7 +175,7 @@ def _kernel(working: str, edit_spec: str, witness_spec: str, backward: bool) -> 
     return dissimilarity_maps
 
 
-def _launch(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], *dense: Tensor) -> None:
+def _launch(edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: list[float], *dense: Tensor) -> None:
     """`dense` holds the maps; or their slopes, and the two gradients."""
     edited, witnesses, norms, backward = readable(edited, 4), readable(witnesses, 4), norms.contiguous(), len(dense) > 1
     specs = [spec(images.dtype, norms.dtype, images.stride(-1)) for images in (edited, witnesses)]
@@ -187,7 +187,7 @@ def _launch(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float
         8 * witnesses.numel(),
         (4 * pitch * (1 + height * backward), 4 * SPAN * pitch),
         (count, channels, height, width, pitch),
-        tuple(map(float, levels)),
+        tuple(map(float, ranges)),
         tuple((each.data_ptr(), each.numel()) for each in (3 * dense)[:3]),
         view(edited),
         view(witnesses),
@@ -195,15 +195,15 @@ def _launch(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float
     )
 
 
-def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
+def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: list[float]) -> Tensor:
     maps = reference.allocate(edited, witnesses, norms)
-    _launch(edited, witnesses, norms, levels, maps)
+    _launch(edited, witnesses, norms, ranges, maps)
     return maps
 
 
 def dissimilarity_backward(
-    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], both_sides: bool
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: list[float], both_sides: bool
 ) -> tuple[Tensor, Tensor]:
     gradients = reference.allocate_backward(slopes, edited, witnesses, both_sides)
-    _launch(edited, witnesses, norms, levels, slopes.contiguous(), *gradients)
+    _launch(edited, witnesses, norms, ranges, slopes.contiguous(), *gradients)
     return gradients

@@ -64,14 +64,14 @@ def _sum_and_gap(
     y: tl.tensor,
     x: tl.tensor,
     live: tl.tensor,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """x + y − 1 and x − y at the audited pixels, and 0 elsewhere; and which those are."""
     e, w, n = steps
     norm = tl.load(images[2] + b * n[0] + y * n[1] + x * n[2], live, other=0)
     ours = tl.load(images[0] + b * e[0] + c * e[1] + y * e[2] + x * e[3], live, other=0).to(norm.dtype)
     theirs = tl.load(images[1] + b * w[0] + q * w[1] + c * w[2] + y * w[3] + x * w[4], live, other=0).to(norm.dtype)
-    ours, theirs = (ours - LEVELS[0]) * (1 / LEVELS[1]), (theirs - LEVELS[2]) * (1 / LEVELS[3])
+    ours, theirs = (ours - RANGES[0]) * (1 / RANGES[1]), (theirs - RANGES[2]) * (1 / RANGES[3])
     return tl.where(norm > 0, ours + theirs - 1, 0), tl.where(norm > 0, ours - theirs, 0), norm
 
 
@@ -86,7 +86,7 @@ def along_rows(
     channels: int,
     height: int,
     width: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
 ) -> None:
     """Blur `pulls` or, without them, the sum, the gap and their squares."""
     b, y, x, live = _pixels(height, width)
@@ -103,7 +103,7 @@ def along_rows(
             for tap in tl.static_range(2 * RADIUS + 1):
                 column = x + (tap - RADIUS)
                 both, gap, _ = _sum_and_gap(
-                    images, steps, b, q, c, y, column, live & (column >= 0) & (column < width), LEVELS
+                    images, steps, b, q, c, y, column, live & (column >= 0) & (column < width), RANGES
                 )
                 mean, shift = mean + both * TAPS[tap], shift + gap * TAPS[tap]
                 spread, noise = spread + both * both * TAPS[tap], noise + gap * gap * TAPS[tap]
@@ -126,7 +126,7 @@ def along_columns(
     channels: int,
     height: int,
     width: int,
-    LEVELS: tl.constexpr,
+    RANGES: tl.constexpr,
 ) -> None:
     """Finish the blur. From moments, write `maps`; or read their slopes there and write the `pulls` on the moments.
     From pulls, add to the edit's gradient and write the witness's.
@@ -145,17 +145,17 @@ def along_columns(
             _blurred(planes + at + 2 * size, width, y, height, live),
             _blurred(planes + at + 3 * size, width, y, height, live),
         )
-        both, gap, norm = _sum_and_gap(images, steps, b, q, c, y, x, live, LEVELS)
+        both, gap, norm = _sum_and_gap(images, steps, b, q, c, y, x, live, RANGES)
         if to_edit is not None:
             on_both, on_gap = (
                 tl.where(norm > 0, _finite(first + 2 * both * third), 0),
                 tl.where(norm > 0, _finite(second + 2 * gap * fourth), 0),
             )
             own = to_edit + (b * channels + c) * size + pixel
-            tl.store(own, tl.load(own, live) + (on_both + on_gap) * (1 / LEVELS[1]), live)
+            tl.store(own, tl.load(own, live) + (on_both + on_gap) * (1 / RANGES[1]), live)
             if to_witness is not None:
                 theirs = to_witness + ((b * count + q) * channels + c) * size + pixel
-                tl.store(theirs, (on_both - on_gap) * (1 / LEVELS[3]), live)
+                tl.store(theirs, (on_both - on_gap) * (1 / RANGES[3]), live)
         else:
             mean, shift = first * norm, second * norm
             spread, noise = tl.maximum(third * norm - mean * mean, 0), tl.maximum(fourth * norm - shift * shift, 0)
@@ -170,7 +170,7 @@ def along_columns(
         tl.store(maps + (b * count + q) * size + pixel, total / (2 * channels), live)
 
 
-def _launchers(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: Sequence[float]) -> list[Launcher]:
+def _launchers(kernel: Any, images: tuple[Tensor, Tensor, Tensor], ranges: Sequence[float]) -> list[Launcher]:
     """One for each witness."""
     pairs, count, channels, height, width = images[1].shape
     return [
@@ -183,7 +183,7 @@ def _launchers(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: Seque
             channels=channels,
             height=height,
             width=width,
-            LEVELS=tuple(map(float, levels)),
+            RANGES=tuple(map(float, ranges)),
             num_warps=8,
             enable_fp_fusion=False,  # it would round the edit and the witness differently, and equal images not give 0
         )
@@ -192,9 +192,9 @@ def _launchers(kernel: Any, images: tuple[Tensor, Tensor, Tensor], levels: Seque
 
 
 def prepare_dissimilarity(
-    edited: Tensor, witnesses: Tensor, norms: Tensor, levels: Sequence[float]
+    edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: Sequence[float]
 ) -> Callable[..., Tensor]:
-    passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns)]
+    passes = [_launchers(kernel, (edited, witnesses, norms), ranges) for kernel in (along_rows, along_columns)]
     new_planes = allocator(norms, (4 * edited.numel(),))
 
     def launch(edited: Tensor, witnesses: Tensor, norms: Tensor, *_: object) -> Tensor:
@@ -209,9 +209,9 @@ def prepare_dissimilarity(
 
 
 def prepare_dissimilarity_backward(
-    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: Sequence[float], both_sides: bool
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: Sequence[float], both_sides: bool
 ) -> Callable[..., tuple[Tensor, Tensor]]:
-    passes = [_launchers(kernel, (edited, witnesses, norms), levels) for kernel in (along_rows, along_columns) * 2]
+    passes = [_launchers(kernel, (edited, witnesses, norms), ranges) for kernel in (along_rows, along_columns) * 2]
     new_planes = allocator(norms, (4 * edited.numel(),))
 
     def launch(slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, *_: object) -> tuple[Tensor, Tensor]:

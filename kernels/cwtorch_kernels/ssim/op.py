@@ -12,20 +12,20 @@ DISSIMILARITY = Op(reference.dissimilarity, reference.allocate, differentiable=T
 DISSIMILARITY_BACKWARD = Op(reference.dissimilarity_backward, reference.allocate_backward)
 
 
-def dissimilarity(edited: Tensor, witnesses: Tensor, *, norms: Tensor, levels: tuple[float, ...]) -> Tensor:
-    return DISSIMILARITY(edited, witnesses, norms, levels=levels)
+def dissimilarity(edited: Tensor, witnesses: Tensor, *, norms: Tensor, ranges: tuple[float, ...]) -> Tensor:
+    return DISSIMILARITY(edited, witnesses, norms, ranges=ranges)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.levels = inputs[3]
+    ctx.ranges = inputs[3]
 
 
 def _backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
     (edited, witnesses, norms), needs = ctx.saved_tensors, ctx.needs_input_grad
     # The reference can itself be differentiated, as `create_graph=True` needs.
     run = reference.dissimilarity_backward if torch.is_grad_enabled() else DISSIMILARITY_BACKWARD
-    to_edit, to_witnesses = run(slopes, edited, witnesses, norms, levels=ctx.levels, both_sides=needs[1])
+    to_edit, to_witnesses = run(slopes, edited, witnesses, norms, ranges=ctx.ranges, both_sides=needs[1])
     return (
         to_edit.to(edited.dtype) if needs[0] else None,
         to_witnesses.to(witnesses.dtype) if needs[1] else None,

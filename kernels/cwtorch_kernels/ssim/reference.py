@@ -3,7 +3,7 @@
     edited     (B,C,H,W)
     witnesses  (B,Q,C,H,W)
     norms      (R,H,W) in the working dtype: 1 over the window's weight on audited pixels, and 0 at the others
-    levels     the low end and span of the edit's numbers, then of the witnesses'
+    ranges     the low end and span of the edit's numbers, then of the witnesses'
 
 The window and constants are those of Wang, Bovik, Sheikh and Simoncelli (2004). A window is cut to the audited pixels
 and renormalised, so nothing leaks in from a border or a free mask.
@@ -53,19 +53,19 @@ def pulls(slope: Any, mean: Any, shift: Any, light: Any, structure: Any, bright:
     return on_mean, 2 * shift * (on_light * (2 - light) - on_noise), on_spread, on_noise
 
 
-def _moments(edited: Tensor, witness: Tensor, norms: Tensor, levels: list[float]) -> tuple[Tensor, ...]:
+def _moments(edited: Tensor, witness: Tensor, norms: Tensor, ranges: list[float]) -> tuple[Tensor, ...]:
     """x + y − 1 and x − y, then the arguments of `terms`. `norms` is (R,1,H,W)."""
-    edit, witness = (edited.to(norms.dtype) - levels[0]) / levels[1], (witness.to(norms.dtype) - levels[2]) / levels[3]
+    edit, witness = (edited.to(norms.dtype) - ranges[0]) / ranges[1], (witness.to(norms.dtype) - ranges[2]) / ranges[3]
     both, gap = (torch.where(norms > 0, each, 0) for each in (edit + witness - 1, edit - witness))
     mean, shift, spread, noise = (blur(torch.cat([both, gap, both * both, gap * gap], 1)) * norms).chunk(4, 1)
     return both, gap, mean, shift, (spread - mean * mean).clamp(min=0), (noise - shift * shift).clamp(min=0)
 
 
-def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float]) -> Tensor:
+def dissimilarity(edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: list[float]) -> Tensor:
     """(B,Q,H,W), averaged over channels."""
     maps = []
     for witness in witnesses.unbind(1):
-        light, structure, _, _ = terms(*_moments(edited, witness, norms[:, None], levels)[2:])
+        light, structure, _, _ = terms(*_moments(edited, witness, norms[:, None], ranges)[2:])
         maps.append((light + structure - light * structure).mean(1) / 2)
     return torch.stack(maps, 1).contiguous()
 
@@ -75,12 +75,12 @@ def allocate_backward(slopes: Tensor, edited: Tensor, witnesses: Tensor, *rest: 
 
 
 def dissimilarity_backward(
-    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, levels: list[float], both_sides: bool
+    slopes: Tensor, edited: Tensor, witnesses: Tensor, norms: Tensor, ranges: list[float], both_sides: bool
 ) -> tuple[Tensor, Tensor]:
     """Gradients of Σ slopes · maps, for the edit and, with `both_sides`, the witnesses. What is not finite gives 0."""
     (to_edit, to_witnesses), norms = allocate_backward(slopes, edited, witnesses, both_sides), norms[:, None]
     for q, witness in enumerate(witnesses.unbind(1)):
-        both, gap, *moments = _moments(edited, witness, norms, levels)
+        both, gap, *moments = _moments(edited, witness, norms, ranges)
         slope = slopes[:, q, None] * norms / (2 * edited.shape[1])
         spread = blur(torch.cat(pulls(slope, moments[0], moments[1], *terms(*moments)), 1).nan_to_num(0, 0, 0)).chunk(
             4, 1
@@ -89,7 +89,7 @@ def dissimilarity_backward(
             torch.where(norms > 0, first + 2 * values * second, 0).nan_to_num(0, 0, 0)
             for values, first, second in zip((both, gap), spread[:2], spread[2:], strict=True)
         )
-        to_edit += (on_both + on_gap) / levels[1]
+        to_edit += (on_both + on_gap) / ranges[1]
         if both_sides:
-            to_witnesses[:, q] = (on_both - on_gap) / levels[3]
+            to_witnesses[:, q] = (on_both - on_gap) / ranges[3]
     return to_edit, to_witnesses

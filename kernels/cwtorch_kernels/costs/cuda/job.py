@@ -69,7 +69,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
-    """What a kernel is compiled for. The levels are here because a float argument would be rounded to float32."""
+    """What a kernel is compiled for. The pixel scale is here because a float argument would be rounded to float32."""
 
     loss: str
     roles: str
@@ -192,7 +192,13 @@ def _may_leave(tensor: Tensor, gain: float, bias: float, lowest: float, highest:
 
 
 def describe(
-    data: Data, *, loss: str, levels: Sequence[float], grid: Sequence[int], shifts: Sequence[int], check_range: bool
+    data: Data,
+    *,
+    loss: str,
+    pixel_scale: Sequence[float],
+    grid: Sequence[int],
+    shifts: Sequence[int],
+    check_range: bool,
 ) -> Job:
     edited, images, warps, _, members, boxes, keep, support, _ = data
     (pairs, channels, height, width), count, roles = edited.shape, witness_count(images, warps), boxes.shape[1]
@@ -213,7 +219,7 @@ def describe(
     tallest, widest = max(height, sizes.source.height), max(width, sizes.source.width)
     farthest = max(tallest * each.row + widest * each.column for each in stacks)
 
-    gain, bias, low, span = map(float, levels)
+    gain, bias, low, span = map(float, pixel_scale)
     lowest, highest = low - SLACK * span, low + (1 + SLACK) * span
     centre = 0.0 if lowest <= 0 <= highest else low + span / 2
     may_leave = _may_leave(edited, gain, bias, lowest, highest) or _may_leave(images, 1, 0, lowest, highest)

@@ -22,6 +22,11 @@ CALLS = {
     "curve": lambda t: budget_curve(t(MU0), t(MU1), "improvement", cw.Relation.band(3, 0)).upper,
     "confidence": lambda t: cw.confidence_bounds(t([55, 35, 10]), t([20, 50, 30]), "improvement", STEP).lower,
     "missing": lambda t: cw.bounds.bounds_with_missing(t([5, 3]), t([2, 6]), t([1, 2]), "necessity").lower,
+    "covariates": lambda t: (
+        cw.covariate_bounds(
+            t([0, 1] * 30), t([0, 1, 1] * 20), t([[0.0], [1], [2], [4]] * 15), "improvement", propensity=0.5
+        ).upper
+    ),
     "compatibility": lambda t: compatibility(t([550, 350, 100]), t([200, 500, 300]), cw.Relation.band(3, 0)).deficiency,
     "layer": lambda t: cw.CouplingLayer(STEP)(t(MU0), t(MU1), torch.eye(3, dtype=torch.float64)),
 }

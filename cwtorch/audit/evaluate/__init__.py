@@ -47,10 +47,9 @@ def evaluator_for(
     """Check the arguments of a call, and build the evaluator for all calls with their signature."""
     check_arguments(source, edited, free, roles, dims=settings.atlas.source_dims, value_range=settings.value_range)
     check_settings(settings, roles)
-    settings, batch = (
-        settings._replace(atlas=settings.atlas.suited_to(source)),
-        PairBatch(source, edited, roles, as_plane(free)),
-    )
+    # Not `_replace`, whose result torch 2.11's compiler cannot carry across a graph break.
+    settings = Settings(settings.atlas.suited_to(source), *settings[1:])
+    batch = PairBatch(source, edited, roles, as_plane(free))
     if find:
         check_can_find(settings.atlas)
     if settings.atlas.convex:

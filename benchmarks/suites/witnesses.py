@@ -173,8 +173,9 @@ class Recorded(torch.nn.Module):
         super().__init__()
         self.maps, self.turn = maps, -1
 
-    def forward(self, _):
-        self.turn += 1
+    def forward(self, images):
+        if images.shape[2] == images.shape[3]:  # the loss finds the maps' layout with a taller image, once
+            self.turn += 1
         return self.maps[self.turn % len(self.maps)]
 
 

@@ -215,3 +215,13 @@ def test_kernels_equal_their_references(device, index):
     options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "check_device": False}
     torch.testing.assert_close(op.custom(*moved), op.reference(*arguments), **options)
     torch.library.opcheck(op.custom, moved, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_a_hole_in_one_image_spoils_only_the_feature_costs_that_it_lies_in():
+    loss, roles = cw.FeatureDistance(torch.nn.Conv2d(3, 4, 1)), cw.grid(1, 2)
+    edited, witnesses = torch.rand(2, 3, 8, 8), torch.rand(2, 2, 3, 8, 8)
+    expected = cw.regional_costs(edited, witnesses, roles, loss)
+    witnesses[0, 1, 2, 3, 7], expected[0, 1, 1] = torch.inf, torch.nan
+    torch.testing.assert_close(cw.regional_costs(edited, witnesses, roles, loss), expected, equal_nan=True)
+    edited[1, 0, 0, 0], expected[1, :, 0] = torch.nan, torch.nan
+    torch.testing.assert_close(cw.regional_costs(edited, witnesses, roles, loss), expected, equal_nan=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from cwtorch.atlas.base import Range
+from cwtorch.atlas.rendering import shares
 from cwtorch.audit.losses import backbones
 from cwtorch.audit.losses.base import Loss, WitnessGroup, joined, prepared, role_means
 from cwtorch.checks import described, names_of, number
@@ -62,6 +63,17 @@ def _usual_normalisation(network: torch.nn.Module) -> backbones.Normalisation:
 
 def _stretched(coarse: Tensor, size: Sequence[int]) -> Tensor:
     return interpolate(coarse, tuple(size), mode="nearest-exact")
+
+
+def _prepared(
+    images: Tensor, keep: Tensor | None, value_range: Range, *, outside: Tensor | float = 0.5
+) -> tuple[Tensor, Tensor]:
+    """`prepared`, but with a bare 0 for the holes if there are none. Only the CPU can tell that without waiting."""
+    if keep is None and images.is_cpu and eager():
+        values = shares(images, value_range, torch.float32)
+        if values.detach().sum().isfinite():
+            return values, values.new_zeros(())
+    return prepared(images, keep, value_range, torch.float32, outside=outside)
 
 
 class FeatureDistance(Loss):
@@ -148,18 +160,21 @@ class FeatureDistance(Loss):
         for images, scope, surroundings, _ in groups:
             shown = scope if surroundings is None else surroundings
             if shown is not last_shown:
-                edit, edit_holes = prepared(edited, shown.keep, value_range, torch.float32)
+                edit, edit_holes = _prepared(edited, shown.keep, value_range)
                 own, last_shown = self._features(edit), shown
             for witnesses in images.split(POOLED_AT_ONCE, 1):
                 distances, holes = [], []
                 for witness in witnesses.unbind(1):
-                    image, its_holes = prepared(witness, scope.keep, value_range, torch.float32, outside=edit)
+                    image, its_holes = _prepared(witness, scope.keep, value_range, outside=edit)
                     distances.append(list(map(feature_distance, own, self._features(image))))
                     holes.append(its_holes)
                 layers = [torch.stack(layer, 1) for layer in zip(*distances, strict=True)]
                 total = reduce(lambda coarse, fine: _stretched(coarse, fine.shape[2:]) + fine, layers) / len(layers)
                 errors = _stretched(total.to(scope.support.dtype), edited.shape[2:])
-                tables.append(role_means(errors + (torch.stack(holes, 1) + edit_holes[:, None]), scope))
+                if edit_holes.dim() or any(each.dim() for each in holes):
+                    *holes, own_holes = torch.broadcast_tensors(*holes, edit_holes)
+                    errors = errors + (torch.stack(holes, 1) + own_holes[:, None])
+                tables.append(role_means(errors, scope))
         squares = joined(tables)
         return squares.sqrt() if eager() and not recorded(squares) else root(squares)  # the first is one launch
 

@@ -41,7 +41,6 @@ def bounds_with_missing(
     """
     query, samples = counted_query(counts0, counts1, payoff, relation, budget, given=given, missing=missing)
     counts, most, units = side_by_side(samples)
-    high = (most / units).clip(min=1e-30)  # the certificate takes a state with no room for one of exact marginals
-    found = cells.solved(Solver(query, counts / units, high))
+    found = cells.solved(Solver(query, counts / units, most / units))
     ends = np.where(found.informative[:, None], found.ends, math.nan)
     return Ends(query.shaped(ends[:, 0]), query.shaped(ends[:, 1]))

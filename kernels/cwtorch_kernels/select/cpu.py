@@ -89,7 +89,8 @@ def prepare_select_witness(
         allowed=steps(allowed, 2),
     )
     support_spec = spec(costs.dtype if support is None else support.dtype, lanes=lanes)
-    kernel = select_kernel(spec(costs.dtype, lanes=lanes), support_spec)
+    plain = diagnostics and not exceptions and support is None and pixels is None
+    kernel = select_kernel(spec(costs.dtype, lanes=lanes), support_spec, plain)
     run = Launch(kernel, pairs, 2 * pairs * count * (roles + 64), (roles + lanes, roles + lanes, count))
     find_miniatures = None if source is None else prepare_miniatures(source, *miniature)
     add = None if totals is None else Launch(_totals_kernel(spec(costs.dtype)), 1, 0)

@@ -106,7 +106,8 @@ def _holder(row: Any, lanes: int, value: Any) -> int:
 
 
 @specialised
-def select_kernel(reals: str, support_spec: str) -> Kernel:
+def select_kernel(reals: str, support_spec: str, plain: bool) -> Kernel:
+    """`plain` is for the default options, with all pixels audited. Testing for them costs small tables a sixth."""
     real, lanes = getattr(np, reals.split(":")[0]), int(reals.split(":")[3])
 
     def select(start: int, stop: int, scratch: View, given: Table, to: Offsets, at: Addresses, out: int) -> None:
@@ -118,8 +119,9 @@ def select_kernel(reals: str, support_spec: str) -> Kernel:
         copy, floor = buffer((scratch[0], 0), reals), buffer((scratch[1], 0), reals)
         parts, reasons = buffer((scratch[2], 0), INDICES), buffer((out + to.reason, 0), FLAGS)
         proof, blocked = buffer((out + to.certificate, 0), FLAGS), buffer((out + to.blocked, 0), FLAGS)
-        supported, counted, diagnostics = at[1] != 0, at[2] != 0, given.diagnostics
-        scoped, strict = supported or counted, rank == 1  # with no exceptions, a witness's grade is its largest cost
+        supported, counted = not plain and at[1] != 0, not plain and at[2] != 0
+        scoped, diagnostics = supported or counted, plain or given.diagnostics
+        strict, rank = plain or rank == 1, 1 if plain else rank  # if strict, a witness's grade is its largest cost
         for role in range(start * roles, stop * roles):
             proof[role] = 0
 

@@ -139,3 +139,12 @@ def test_an_edit_can_hide_nothing_under_highlights(device):
     assert verdict.accepted.tolist() == [True] + [False] * 4 and verdict.audited[0] < 0.75
     assert verdict.reasons == [None] * 4 + ["saturated"]
     assert auditor(source[:1], edited[:1], free=torch.ones_like(source[:1, 0])).reasons == ["nothing to audit"]
+
+
+@pytest.mark.parametrize("hole", [math.nan, math.inf])
+def test_a_warp_takes_nothing_from_a_source_pixel_that_has_no_weight(hole, device):
+    source = torch.rand(2, 3, 12, 40, device=device)
+    edited, free = source.clone(), torch.zeros(2, 12, 40, dtype=torch.bool, device=device)
+    source[:, :, 4:6, 4:6], source[:, :, -2, -2], free[:, 4:6, 4:6], free[:, -2, -2] = hole, hole, True, True
+    verdict = cw.Auditor(cw.atlas.rotations([10, 0]), cw.grid(2), threshold=0)(source, edited, free=free)
+    assert (verdict.accepted.tolist(), verdict.witness.tolist()) == ([True] * 2, [1] * 2)

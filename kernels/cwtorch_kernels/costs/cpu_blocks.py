@@ -186,6 +186,12 @@ def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
 
 
 @inlined
+def _blend(first: Any, second: Any, weights: Any) -> Any:
+    """A value with no weight has no effect, even NaN."""
+    return fma(where(weights[0] > 0, first, 0), weights[0], where(weights[1] > 0, second * weights[1], 0))
+
+
+@inlined
 def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: int) -> Any:
     """The edit's and the witness's values in channel `c`. The value `ahead` further on is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
@@ -200,8 +206,7 @@ def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int,
         theirs = fetch(images, at + offset) if careful or form.sampler == SHIFTED else load(images, at + offset)
         return ours, where(inside, theirs, low) if form.sampler == SHIFTED else theirs
     (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row, corner)
-    upper, lower = fma(a, across[0], b * across[1]), fma(d, across[0], e * across[1])
-    theirs = fma(upper, down[0], lower * down[1])
+    theirs = _blend(_blend(a, b, across), _blend(d, e, across), down)
     return ours, fma(1 - (across[0] + across[1]) * (down[0] + down[1]), low, theirs) if form.fills else theirs
 
 

@@ -137,7 +137,7 @@ def _outcome(outcome: Any, arm: Ints, shape: tuple[int, int] | None) -> Ints:
         raise InputError(f"there are {max(shape)} states, and the limit is {MAX_STATES}. Use a coarser outcome.")
     if labelled.is_pandas(outcome) and (absent := int(np.sum(outcome.isna().to_numpy()))):
         raise InputError(
-            f"outcome is missing in {absent} rows. Leave them out, if whether it is missing is unrelated to its value."
+            f"outcome is missing in {absent} of the rows. Leave them out, if that is unrelated to its value."
         )
     values = _per_unit("outcome", labelled.of_units("outcome", outcome, max(shape or (0,))), len(arm))
     limits = np.take(shape or (MAX_STATES, MAX_STATES), arm)

@@ -1,10 +1,15 @@
 """The whole way on MNIST: audit, relation, bounds and an estimate. Run `python -m examples.mnist` in a checkout.
 
 The intervention turns a digit clockwise by 0 or 10 degrees, at random. The feature is its slant, in seven classes.
-How often does the intervention raise a digit's slant? Two unpaired samples cannot say; a witness atlas narrows it.
+How often does the intervention raise a digit's slant? Two unpaired samples cannot say; a witness atlas narrows it,
+and so does knowing what the turn leaves alone: which digit it is, and how thick and how stretched its strokes are.
 """
 
+from functools import partial
+
+import pandas as pd
 import torch
+from torchvision.transforms.v2.functional import gaussian_blur
 
 import cwtorch as cw
 from benchmarks import mnist
@@ -21,9 +26,21 @@ def intervene(digits: torch.Tensor) -> torch.Tensor:
     return coherent(rotated(digits, TURNS))
 
 
+def unchanged(images: torch.Tensor, labels: torch.Tensor) -> pd.DataFrame:
+    """Covariates that a turn leaves alone."""
+    ink = images * (images > 0.1)  # without the background's noise
+    mass = ink.flatten(1) / ink.sum((1, 2, 3))[:, None]
+    thickness = (mass * gaussian_blur(ink, [9, 9], [2.0, 2.0]).flatten(1)).sum(1)  # the ink near a point of ink
+    points = torch.cartesian_prod(torch.arange(28.0), torch.arange(28.0))
+    offsets = points - (mass @ points)[:, None]
+    narrow, long = torch.linalg.eigvalsh((offsets * mass[..., None]).mT @ offsets).T
+    return pd.DataFrame({"digit": pd.Categorical(labels.numpy()), "thickness": thickness, "stretch": long / narrow})
+
+
 def main() -> dict[str, tuple[float, float]]:
     torch.manual_seed(0)
-    calibration, panel, held_out, control, treated = (mnist.load("train")[0][:10_000] / 255).chunk(5)
+    images, labels = (each[:10_000] for each in mnist.load("train"))
+    calibration, panel, held_out, control, treated = (images / 255).chunk(5)
 
     # 1. Audit. Calibrate on pairs known to be coherent; edits that turn each region its own way are rejected.
     auditor = cw.Auditor(cw.atlas.rotations(TURNS, border="fill"), cw.grid(4, 4))
@@ -45,7 +62,8 @@ def main() -> dict[str, tuple[float, float]]:
     print(f"relation: {len(relation)} of {STATES**2} changes of slant, with a budget of {budget.mass:.4f}")
 
     # 3. Bounds, from two groups that share no digit.
-    counts = [slant_class(group).bincount(minlength=STATES) for group in (control, intervene(treated))]
+    slants = [slant_class(group) for group in (control, intervene(treated))]
+    counts = [each.bincount(minlength=STATES) for each in slants]
     laws, query = [each.double() / each.sum() for each in counts], cw.bounds.payoffs.improvement
     intervals = {
         "sharp, no restriction": cw.sharp_bounds(*laws, query),
@@ -58,6 +76,19 @@ def main() -> dict[str, tuple[float, float]]:
     for coupling in (cw.couplings.comonotone, cw.couplings.gumbel_max):
         results[f"{coupling.__name__} coupling"] = (float(coupling(*laws).triu(1).sum()),) * 2
     results["truth, from pairs"] = (float((after > before).double().mean()),) * 2
+
+    # 5. Covariates. Only digits that agree in them may be coupled. They are read from the images before the turn,
+    # whose resampling would thin the strokes a little.
+    arm, table = torch.arange(2).repeat_interleave(len(control)), unchanged(images[6000:] / 255, labels[6000:])
+    for columns in ([], ["digit", "thickness"], ["digit", "thickness", "stretch"]):
+        study = partial(cw.covariate_bounds, arm, torch.cat(slants), table[columns], query, propensity=0.5)
+        for name, found in (
+            ("no restriction", study(states=STATES)),
+            ("under the relation", study(relation, budget=budget, alpha=0.04)),
+        ):
+            known = ", ".join(columns) or "nothing"
+            results[f"95% confidence, {name}, knowing {known}"] = float(found.lower), float(found.upper)
+
     for name, (low, high) in results.items():
         print(f"P(slant rises), {name}: " + (f"{low:.3f}" if low == high else f"[{low:.3f}, {high:.3f}]"))
     return results

@@ -10,7 +10,7 @@ import numpy as np
 import cwtorch as cw
 from benchmarks.covariate_trials import by_dualbounds, trial
 
-SEEDS = 20
+SEEDS = 10
 
 
 def by_cwtorch(study, seed, **options):

@@ -56,7 +56,10 @@ def test_a_pages_links_lead_somewhere_and_its_code_runs(page, tmp_path, monkeypa
 def test_the_mnist_example_narrows_the_bounds_around_the_truth(data):
     from examples import mnist
 
-    wide, narrow, confident, comonotone, gumbel, truth = mnist.main().values()
+    wide, narrow, confident, comonotone, gumbel, truth, *with_covariates = mnist.main().values()
     assert wide[0] <= narrow[0] < narrow[1] < wide[1]
     assert confident[0] < narrow[0] <= truth[0] <= narrow[1] < confident[1]
     assert all(wide[0] <= estimate[0] <= wide[1] for estimate in (comonotone, gumbel))
+    assert all(lower < truth[0] < upper for lower, upper in with_covariates)
+    widths = [upper - lower for lower, upper in with_covariates]  # without and with the relation, in turns
+    assert widths[4] < 0.9 * widths[0] and widths[5] < widths[4]

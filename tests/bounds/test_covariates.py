@@ -92,14 +92,13 @@ def test_an_outcome_that_never_occurred_may_still_occur():
     assert lower == 0 and upper >= 1 - 0.025 ** (1 / 50) - 0.005  # Clopper and Pearson's limit
 
 
-def test_potentials_that_hang_on_the_folds_widen_the_interval():
-    # With no effect and even odds, both of the upper end's two forms are tight. With an effect, one clearly wins.
-    def error(cut):
-        study = draw(units=2000, signal=useless, effect=0, cuts=(cut,)) | {"covariates": None}
-        return cw.covariate_bounds(**study).standard_error.upper / math.sqrt(cut * (1 - cut) / 1000)
-
-    assert error(0.2) == pytest.approx(1, abs=0.1)
-    assert error(0.5) > 1.05
+@pytest.mark.parametrize(("share", "least", "most"), [(0.5, 1.1, 2), (0.2, 1, 1.001)])
+def test_only_potentials_that_hang_on_the_folds_add_to_the_error(monkeypatch, share, least, most):
+    # The upper end is the lesser of P(Y0 = 0) and P(Y1 = 1). With no effect, they tie if the share is a half.
+    study = draw(units=2000, signal=useless, effect=0, cuts=(share,)) | {"covariates": None}
+    error = cw.covariate_bounds(**study).standard_error.upper
+    monkeypatch.setattr(studies.limits, "instability", lambda *_: 0)
+    assert least <= error / cw.covariate_bounds(**study).standard_error.upper <= most
 
 
 def test_a_relation_that_fails_only_within_groups_is_rejected():

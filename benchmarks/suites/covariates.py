@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 import cwtorch as cw
-from benchmarks.harness import Contest
 from benchmarks.covariate_designs import Design, confounded
 from benchmarks.covariate_trials import by_dualbounds, trial
+from benchmarks.harness import Contest
 
 
 def overlapping(ours, theirs):

@@ -11,12 +11,12 @@ from scipy.special import expit
 from scipy.stats import norm
 
 import cwtorch as cw
+from benchmarks.covariate_designs import Design, confounded, curved, useless
+from benchmarks.covariate_trials import trial
 from cwtorch.bounds.covariates import study as studies
 from cwtorch.bounds.covariates.models import Learner
 from cwtorch.bounds.covariates.sample import read_sample
 from experiments.covariate_coverage import Nonsense, simulate
-from benchmarks.covariate_designs import Design, confounded, curved, useless
-from benchmarks.covariate_trials import trial
 from tests.no_float64 import MPS, NoFloat64
 
 
@@ -133,10 +133,21 @@ class TestFiniteSample:
         assert np.ptp(ends(study, finite_sample=False)) < found.upper - found.lower
         assert found.upper - found.lower < 0.6 * np.ptp(ends(study, covariates=None))
 
+    def test_a_budget_is_paid_for(self):
+        design = Design(units=3000, relation=cw.Relation.monotone(4), options={"finite_sample": True})
+        study = design.draw(np.random.default_rng(0))
+        hard, soft, free = (ends(study, budget=budget, payoff="harm")[1] for budget in (0, 0.03, 1))
+        assert hard == 0 and 0.03 <= soft < 0.07 and free > 0.1
+
     def test_a_score_depends_on_no_later_unit_and_stays_above_the_floor(self, monkeypatch):
         """These are the two premises of the proof."""
         seen = []
-        monkeypatch.setattr(studies.limits, "finite_sample_limit", lambda *given, floor, tail: seen.append((*given, floor)))
+
+        def record(sample, scores, floor, tail):
+            seen.append((sample, scores, floor))
+            return studies.Limit(0, 0, 0)
+
+        monkeypatch.setattr(studies.limits, "finite_sample_limit", record)
         rng = np.random.default_rng(0)
         design = {"clusters": rng.integers(60, size=150), "weights": rng.uniform(0.2, 3, 150)}
 
@@ -149,7 +160,7 @@ class TestFiniteSample:
             columns = {"covariates": rows[["x", "text"]], "propensity": rows["chance"], **design}
             sample = read_sample((3, 3), treatment=rows["treatment"], outcome=rows["outcome"], **columns)
             study = studies.Sequential(sample, 3, Learner("model", None, True), np.random.default_rng(1))
-            study.lower_limit(np.tri(3), np.eye(3, dtype=bool), 0.1, 0.025)
+            study.lower_limit(np.tri(3), np.tri(3, k=1, dtype=bool), 0, 0.025)
             return study.splits
 
         rows = units()
@@ -188,7 +199,15 @@ class TestClassifiers:
 
         study, spy = draw(units=200, cluster_size=10, oversampled=True, known=False), Spy()
         frame = pd.DataFrame({"school": study["clusters"].astype(str)})
-        ends(study, covariates=frame, outcome=2 * study["outcome"], states=7, model=spy, propensity_model=spy, encode=False)
+        ends(
+            study,
+            covariates=frame,
+            outcome=2 * study["outcome"],
+            states=7,
+            model=spy,
+            propensity_model=spy,
+            encode=False,
+        )
         assert len(calls) > 15 and not any(calls) and not vars(spy)
 
     def test_columns_follow_its_classes(self):
@@ -220,7 +239,7 @@ class TestInput:
             "missing": np.where(group, np.nan, rng.normal(size=200)),
             "nullable": pd.Series(group, dtype="boolean").mask(group == 1),
             "dates": pd.Series(pd.to_datetime(group * 400 + rng.integers(9, size=200), unit="D", utc=True)),
-            "numerals": (9 * group + rng.random(200)).astype(str),
+            "numerals": np.r_[["n/a"], (9 * group + rng.random(200)).astype(str)[1:]],
         }[kind]
         frame = pd.DataFrame({"column": column, "id": [f"p{n}" for n in range(200)], "empty": np.nan, "same": 1})
         found = cw.covariate_bounds(treated, group, frame, "improvement", propensity=0.5)
@@ -289,7 +308,9 @@ class TestInput:
             ends(draw(units=40), **changes)
 
 
-@pytest.mark.parametrize(("name", "least", "most"), [("indo_rct", 0.02, 0.22), ("nsw_mixtape", 0.01, 0.42), ("opt", 0.35, 0.82)])
+@pytest.mark.parametrize(
+    ("name", "least", "most"), [("indo_rct", 0.02, 0.22), ("nsw_mixtape", 0.01, 0.42), ("opt", 0.35, 0.82)]
+)
 def test_public_trials_show_their_benefit(data, name, least, most):
     lower, upper = ends(trial(name))
     assert least < lower < upper < most

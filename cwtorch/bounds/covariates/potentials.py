@@ -44,11 +44,13 @@ def maximise(cost: Floats, masses: Floats, curvatures: Floats) -> Floats:
     """(N,2,K) the feasible potentials x with the greatest Σ masses·x − ½ Σ curvatures·x², for positive curvatures."""
     states = len(cost)
     cost = cost - _TIE_BREAK * np.random.default_rng(0).random(cost.shape)
-    masses, curvatures = (np.ascontiguousarray(each).reshape(-1, 2 * states) for each in (masses, curvatures))
+    order = (masses @ np.arange(states)).sum(1).argsort()  # like units in a row, as each starts from the last
+    masses, curvatures = (each.reshape(-1, 2 * states)[order] for each in (masses, curvatures))
     found, step = np.empty_like(masses), max(1, _CELLS_PER_CALL // states**2)
     for start in range(0, len(found), step):
         part = slice(start, start + step)
         _maximise_each(cost, masses[part], curvatures[part], found[part])
+    found[order] = found.copy()
     return found.reshape(-1, 2, states)
 
 

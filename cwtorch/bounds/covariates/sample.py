@@ -106,6 +106,7 @@ def read_sample(shape: tuple[int, int] | None, **columns: Any) -> Sample:
         remedy = "Pass the chance of treatment, above 0 and below 1, or None to estimate it."
         inputs.refuse_entries("propensity", propensity, ~((propensity > 0) & (propensity < 1)), remedy)
         propensity = _per_unit("propensity", propensity if propensity.ndim else np.full(count, propensity), count)[rows]
+        propensity = propensity.clip(1e-12, 1 - 1e-12)  # nearer than this, squares of scores could overflow
     codes = np.unique(_clusters(clusters, count)[rows], return_inverse=True)[1]
     for side, name in enumerate(("control", "treated")):
         if (found := len(np.unique(codes[arm[rows] == side]))) < 2:

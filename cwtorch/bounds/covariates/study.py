@@ -69,22 +69,12 @@ class Study(ABC):
             share = (sample.arm[train].sum() + 1) / (len(train) + 2)
             deviation[test] = 0.35 / math.sqrt(share * (1 - share))  # a typical score's
         rates = margin * sample.weights / (2 * deviation * math.sqrt(sample.weights @ sample.weights))
-        return np.asarray(rates.clip(1e-6, 0.3)[:, None] / self.chances.clip(min=1e-9))
+        return np.asarray(rates.clip(1e-6, 0.3)[:, None] / self.chances)
 
     def _scores(self, potentials: Floats) -> tuple[Floats, Floats]:
         """(N,) each unit's score, and the worst that it could have had."""
         possible = limits.possible_scores(potentials, self.laws, self.chances)
         return possible[np.arange(len(possible)), self.sample.arm, self.sample.outcome], possible.min((1, 2))
-
-    def _choose(self, scores: Floats) -> Ints:
-        """(N,) for each split's test rows, the rule whose `scores` (C,N) promise most on its training rows."""
-        choices = np.zeros(len(self.laws), np.int64)
-        for train, test in self.splits if len(scores) > 1 else ():
-            seen, weights = scores[:, train], self.sample.weights[train]
-            means = np.average(seen, axis=1, weights=weights)
-            errors = np.sqrt((((seen - means[:, None]) * weights) ** 2).mean(1) / len(choices))
-            choices[test] = (means - 2 * errors).argmax()
-        return choices
 
 
 class CrossFitted(Study):
@@ -124,6 +114,16 @@ class CrossFitted(Study):
             self.sample, scores, worst=worst, added_variance=added, chances=self.chances, tail=tail
         )
 
+    def _choose(self, scores: Floats) -> Ints:
+        """(N,) for each split's test rows, the rule whose `scores` (C,N) promise most on its training rows."""
+        choices = np.zeros(len(self.laws), np.int64)
+        for train, test in self.splits if len(scores) > 1 else ():
+            seen, weights = scores[:, train], self.sample.weights[train]
+            means = np.average(seen, axis=1, weights=weights)
+            errors = np.sqrt((((seen - means[:, None]) * weights) ** 2).mean(1) / len(choices))
+            choices[test] = (means - 2 * errors).argmax()
+        return choices
+
     def _instability(self, rule: Rule, rows: Flags, penalties: Floats) -> Floats:
         laws, chances, count = self.laws[rows], self.chances[rows], len(self.refits)
         potentials, total = rule.potentials(laws, penalties), np.zeros(len(laws))
@@ -152,12 +152,12 @@ class Sequential(Study):
         sizes = sample.totals(1) / sample.totals(1).mean()
         # The least total that a bet must survive. It falls as the sample grows, since the bets then shrink.
         floor = -max(float(np.median(1 / self.chances[pilot].min(1))), math.sqrt(len(sizes)) / 8)
-        floors, found = floor / sizes[sample.clusters], np.empty((len(candidates), len(self.laws)))
-        for row, rule in zip(found, candidates, strict=True):
+        floors, found = floor / sizes[sample.clusters], []
+        # The proof needs one price for all blocks, so the rules share the chance of error and the best one counts.
+        for rule in candidates:
             scores, worst = self._scores(rule.potentials(self.laws, penalties))
-            # Costs are not negative, so potentials stay feasible when they are scaled down.
-            row[:] = scores * floors / np.minimum(worst, floors) - rule.charge
-        found[:, pilot] = 0
-        scores = found[self._choose(found), np.arange(len(floors))]
-        floor -= max(rule.charge for rule in candidates) * sizes.max()
-        return limits.finite_sample_limit(sample, scores, floor=floor, tail=tail)
+            scores *= floors / np.minimum(worst, floors)  # costs are not negative, so smaller potentials stay feasible
+            scores[pilot] = 0
+            limit = limits.finite_sample_limit(sample, scores, floor=floor, tail=tail / len(candidates))
+            found.append(Limit(limit.estimate - rule.charge, limit.standard_error, limit.lower - rule.charge))
+        return max(found, key=lambda limit: limit.lower)

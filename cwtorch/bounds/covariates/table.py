@@ -75,23 +75,24 @@ def _from_frame(covariates: Any) -> Table:
 
     frame, numbers, codes = pd.DataFrame(covariates), [], []
     for name, column in frame.items():
-        if (values := _as_numbers(column)) is not None:
+        values = _as_numbers(column)
+        if not np.isnan(values).all():
             numbers.append(values)
-        else:
-            codes.append(label_codes(f"the covariate {name!r}", column))
+        # A column of numerals may hold a few words, such as "n/a", so each cell is a number or a label by itself.
+        if (labels := np.isnan(values) & column.notna().to_numpy()).any():
+            codes.append(np.where(labels, label_codes(f"the covariate {name!r}", column), -1))
     return Table(
         np.array(numbers, np.float64).reshape(len(numbers), len(frame)).T,
         np.array(codes, np.int64).reshape(len(codes), len(frame)).T,
     )
 
 
-def _as_numbers(column: Any) -> Any:
-    """A column of numbers, dates or ordered categories as floats, and None for any other."""
+def _as_numbers(column: Any) -> Floats:
+    """Numbers, numerals, dates and ordered categories as floats, and NaN for any other cell."""
     import pandas as pd
 
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return np.where(column.isna(), np.nan, column.cat.codes) if column.dtype.ordered else None
-    try:
-        return np.where(column.isna(), np.nan, pd.to_numeric(column).to_numpy(np.float64, na_value=np.nan))
-    except (TypeError, ValueError):
-        return None
+        return np.where(column.notna() & column.dtype.ordered, column.cat.codes, np.nan)
+    if pd.api.types.infer_dtype(column) in ("date", "datetime"):
+        column = pd.to_datetime(column, utc=True)
+    return np.where(column.isna(), np.nan, pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan))

@@ -51,7 +51,7 @@ def maximise(cost: Floats, masses: Floats, curvatures: Floats) -> Floats:
         part = slice(start, start + step)
         _maximise_each(cost, masses[part], curvatures[part], found[part])
     found[order] = found.copy()
-    return found.reshape(-1, 2, states)
+    return np.asarray(found.reshape(-1, 2, states))
 
 
 @inlined

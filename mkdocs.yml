@@ -69,6 +69,7 @@ nav:
   - Counterfactual features:
       - Bounds: bounds.md
       - Confidence intervals and trials: intervals.md
+      - Covariates: covariates.md
       - Causal models: counterfactuals.md
   - Reference:
       - API:
@@ -90,6 +91,7 @@ nav:
       - CUDA instructions: results/kernels.md
       - Bounds: results/bounds.md
       - Confidence intervals: results/intervals.md
+      - Covariates: results/covariates.md
       - Causal models: results/counterfactuals.md
   - Inside cwtorch:
       - Architecture: architecture.md

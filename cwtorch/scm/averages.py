@@ -110,6 +110,11 @@ def discrete(totals: Totals, name: str, rows: Rows, sample: bool | None) -> Disc
         return average
     identified = totals.looks_like_a_sample(name) if sample is None else sample
     average, attained = _joint_shares(replace(average, identified=identified), rows, totals, name)
+    if identified and sample is None:
+        # A slight selection passes the test. It can move a share by as much as the outcomes are out of balance.
+        assert average.outer is not None
+        widened = average.outer + totals.imbalance(name) * probs.new_tensor([-1, 1])
+        average = replace(average, outer=widened.clamp(0, 1))
     return replace(average, changed=_joint_change(average, totals, name, sharp=attained))
 
 

@@ -96,6 +96,14 @@ class Totals:
         variances = (features.square() * variances[:, None]) @ shares
         return {"residuals": (features * shares) @ residuals, "variances": variances}
 
+    def imbalance(self, name: str) -> Tensor:
+        """() the share of rows whose level, here or at a discrete mediator, is in excess of the fitted laws."""
+        nodes = [
+            node for node in [*self.model.ancestors(name, self.question.targets), name] if self.model.classes(node)
+        ]
+        overall = [self[node]["residuals"][:, 1].mean(-1) for node in nodes]  # the second feature is the constant
+        return torch.cat(overall).abs().sum() / 2
+
     def looks_like_a_sample(self, name: str) -> bool:
         """Whether the changed rows' outcomes, here and at each mediator, are what the fitted laws would draw.
 

@@ -179,6 +179,15 @@ def test_rows_chosen_by_their_outcomes_are_no_sample(trial, chosen):
     close(node.average().bounds, node.bounds.mean(0).cpu(), 1e-9)
 
 
+def test_a_selection_too_slight_to_detect_widens_the_outer_interval(trial):
+    model, table = trial
+    rows = table.query("t == 0 and (y or index % 2 == 0)", engine="python")[:40]
+    node = model.counterfactual(rows, {"t": 1})["y"]
+    excess = rows["y"].mean() - model.observational(rows)["y"].probs[:, 1].mean().item()
+    assert node.average().identified and excess > 0.05
+    close(node.average().outer[1, 0], node.average(sample=True).outer[1, 0].item() - excess, 0.003)
+
+
 def test_settings_chosen_by_the_outcomes_identify_nothing(trial):
     model, table = trial
     assert model.counterfactual(table, {"x": table["x"] + 0.3})["y"].average().identified

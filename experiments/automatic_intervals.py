@@ -12,7 +12,7 @@ from cwtorch.bounds import payoffs
 from experiments.coupling_intervals import coverage_and_width
 
 STATES = 2, 3, 5, 7, 12, 30
-SIZES = (5, 5), (20, 20), (50, 50), (200, 200), (30, 3000), (1000, 1000), (100_000, 300), (30_000, 30_000)
+SIZES = (5, 6), (20, 20), (50, 51), (200, 200), (30, 3000), (1000, 1001), (100_000, 300), (30_000, 30_000)
 RELATIONS = {
     "none": lambda states: (cw.Relation.full(states), 0.0),
     "monotone": lambda states: (cw.Relation.monotone(states), 0.0),
@@ -119,6 +119,28 @@ def power(repetitions, rng):
         print(f"| {scale} | {restriction} | {shift} | {shares[0]:.3f} | {shares[1]:.3f} | {coverage:.3f} |")
 
 
+def paired(repetitions, rng):
+    print(f"\nLeast coverage when both samples are the same units, over 36 settings of {repetitions:,} samples.\n")
+    print("| query | correlation 1 | 0.8 | 0.4 | −1 |\n|---|---|---|---|---|")
+    shifts = (0, 0), (0, 0.5), (-0.8, -0.8), (-0.8, -0.3), (1, 0.7), (-0.5, 1)
+    least = {query: np.ones(4) for query in ("improvement", "harm", "no-change", "mean-change", "necessity")}
+    for (column, correlation), states, units, means in product(
+        enumerate((1, 0.8, 0.4, -1)), (2, 3, 7), (50, 1000), shifts
+    ):
+        first, noise = rng.normal(size=(2, 200_000))
+        values = first + means[0], correlation * first + np.sqrt(1 - correlation**2) * noise + means[1]
+        before, after = (np.digitize(each, np.linspace(-1.5, 1.5, states + 1)[1:-1]) for each in values)
+        plan = np.bincount(before * states + after, minlength=states**2).reshape(states, states) / len(first)
+        tables = rng.multinomial(units, plan.ravel(), repetitions).reshape(-1, states, states)
+        for query, row in least.items():
+            found = cw.confidence_bounds(tables.sum(2), tables.sum(1), query)
+            row[column] = min(
+                row[column], coverage_and_width(found, cw.sharp_bounds(plan.sum(1), plan.sum(0), query))[0]
+            )
+    for query, row in least.items():
+        print(f"| {query} | {' | '.join(f'{each:.3f}' for each in row)} |", flush=True)
+
+
 def school(path):
     pupils = pd.read_csv(path).query("stark in ('regular', 'small')").dropna(subset="mathk")
     table = pd.crosstab(pupils.stark, pupils.mathk)
@@ -139,5 +161,6 @@ if __name__ == "__main__":
     if arguments.star:
         school(arguments.star)
     enumerated(np.random.default_rng(2))
+    paired(25 * arguments.repetitions, np.random.default_rng(3))
     print()
     grid(arguments.repetitions, np.random.default_rng(1))

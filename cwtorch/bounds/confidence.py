@@ -84,8 +84,9 @@ def confidence_bounds(
 ) -> ConfidenceBounds:
     """An interval that contains the whole sharp interval with probability at least 1 − α, at any sample size.
 
-    Units are independent draws. For "auto" and "dual" the two regimes' samples must also be independent of each other:
-    if both count the same units, pass method="clopper-pearson". Other arguments are those of `sharp_bounds`.
+    Units are independent draws. For "auto" and "dual" the proof also needs the two regimes' samples to be independent
+    of each other. "auto" allows for two samples of the same units whose states rise and fall together; for any other
+    dependence, pass method="clopper-pearson". Other arguments are those of `sharp_bounds`.
 
     Args:
         counts0, counts1: (K₀,) and (K₁,) units seen in each state, or batches of them.

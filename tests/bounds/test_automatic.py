@@ -56,7 +56,7 @@ def test_the_bet_on_two_means_is_fair():
 QUERIES = ["improvement", "harm", "no-change", "mean-change", "necessity", "sufficiency", payoffs.transition(0, 1)]
 
 
-@pytest.mark.parametrize("payoff", QUERIES, ids=str)
+@pytest.mark.parametrize("payoff", QUERIES, ids=[*QUERIES[:-1], "transition"])
 @pytest.mark.parametrize(("relation", "budget"), [(None, 0), (Relation.monotone(3), 0), (Relation.band(3, 1), 0.05)])
 def test_coverage_over_every_sample(payoff, relation, budget):
     first, second, rng = samples(7), samples(8), np.random.default_rng(0)
@@ -84,10 +84,21 @@ def test_huge_samples_give_the_sharp_interval(seed, budget):
     tables = [steps > 0, steps < 0, steps == 0, steps > 1, steps, additive, rng.random(shape) < 0.5, rng.random(shape)]
     payoff = rng.choice([1, -3]) * tables[rng.integers(8)] + 2.0
     plan = np.ceil(1e9 * rng.gamma(0.3, size=shape)) * mask
-    found = cw.confidence_bounds(plan.sum(1), plan.sum(0), payoff, Relation.from_mask(mask), budget)
+    counts = plan.sum(1), (1 + seed // 4 % 2) * plan.sum(0)
+    found = cw.confidence_bounds(*counts, payoff, Relation.from_mask(mask), budget)
     lower, upper = oracle.sharp(plan.sum(1) / plan.sum(), plan.sum(0) / plan.sum(), payoff, mask, budget)
     slack = 60 * np.ptp(payoff) / np.sqrt(plan.sum()) + 1e-8
     assert lower - slack <= found.lower <= lower + 1e-8 and upper - 1e-8 <= found.upper <= upper + slack
+
+
+@pytest.mark.parametrize("payoff", ["improvement", "no-change", "mean-change", "necessity", [[0, 1], [1, 2]]], ids=str)
+@pytest.mark.parametrize("plan", [[[0.5, 0], [0, 0.5]], [[0.4, 0.1], [0.1, 0.4]], [[0.4, 0.2], [0, 0.4]]], ids=str)
+def test_coverage_when_both_samples_are_the_same_units(payoff, plan):
+    plan = np.array(plan)
+    units = np.random.default_rng(0).multinomial(200, plan.ravel(), 4000).reshape(-1, 2, 2)
+    found = cw.confidence_bounds(units.sum(2), units.sum(1), payoff)
+    truth = cw.sharp_bounds(plan.sum(1), plan.sum(0), payoff)
+    assert ((found.lower <= truth.lower + 1e-9) & (found.upper >= truth.upper - 1e-9)).double().mean() >= 0.95
 
 
 def test_an_established_benefit_is_kept():
@@ -114,12 +125,12 @@ def test_a_mean_change_is_within_twice_welchs_width(states):
     assert found.lower < low and found.upper > high and found.upper - found.lower < 2 * (high - low)
 
 
-@pytest.mark.parametrize("payoff", QUERIES, ids=str)
+@pytest.mark.parametrize("payoff", QUERIES, ids=[*QUERIES[:-1], "transition"])
 def test_never_much_wider_than_the_papers_method(payoff):
     rng = np.random.default_rng(0)
     for states, units in ((2, 10), (3, 500), (7, 20), (7, 60)):
         law = np.array([np.ones(states), 0.1 ** np.arange(states), np.arange(states) == 0])
-        counts = [rng.multinomial(units, law / law.sum(1, keepdims=True), (10, 3)) for _ in range(2)]
+        counts = [rng.multinomial(units + more, law / law.sum(1, keepdims=True), (10, 3)) for more in (0, 1)]
         for relation in (None, Relation.monotone(states), Relation.band(states, 1)):
             auto, paper = (
                 np.diff(ends(cw.confidence_bounds(*counts, payoff, relation, method=method))).mean(0)
@@ -131,7 +142,7 @@ def test_never_much_wider_than_the_papers_method(payoff):
 def test_a_custom_payoff_on_many_states_gains_too():
     rng = np.random.default_rng(0)
     laws, payoff = rng.dirichlet(np.full(25, 5), 2), rng.random((25, 25))
-    counts, sharp = rng.multinomial(10_000, laws), np.diff(ends(cw.sharp_bounds(*laws, payoff)))
+    counts, sharp = rng.multinomial([10_000, 9_900], laws), np.diff(ends(cw.sharp_bounds(*laws, payoff)))
     auto, paper = (np.diff(ends(cw.confidence_bounds(*counts, payoff, method=m))) for m in ("auto", "clopper-pearson"))
     assert 0 < auto - sharp < (paper - sharp) / 2
     payoff[0, 0] = 1e18  # beside which the other payoffs are lost in the rounding of a bet

@@ -1,6 +1,9 @@
 """`method="auto"`: limits that suit the query's form, and bands around the cells where those are not enough.
 
 The choice and the split of α depend on the payoff, the restrictions and the sample sizes, and never on the counts.
+
+Two samples of one size may be the same units, such as images before and after an edit. The bands hold then too. Of
+the other limits, such samples get only those for a difference between the regimes, whose error pairing makes smaller.
 """
 
 from collections.abc import Iterator
@@ -44,15 +47,17 @@ def automatic_ranges(query: BoundsQuery, samples: Samples, alpha: float, seed: i
     """Without a `seed`, nothing is drawn at random."""
     units, count = np.hstack([sample.units for sample in samples]), len(query.budgets)
     complete = (samples[0].missing + samples[1].missing)[:, 0] == 0
+    may_be_paired = units[:, 0] == units[:, 1]
     shared_tail, left_over = _split(query, alpha)
     direct, suited, alone = np.tile([-np.inf, np.inf], (count, 1)), np.zeros(count, bool), np.zeros(count, bool)
-    for plan in _plans(query, units.min(1) < FEW_UNITS, complete):
+    for plan in _plans(query, few=units.min(1) < FEW_UNITS, complete=complete, may_be_paired=may_be_paired):
         sample0, sample1 = (sample.pick(plan.items) for sample in samples)
         found = plan.limits.ends(sample0, sample1, plan.budgets, alpha if plan.alone else left_over)
         direct[plan.items] = found.clip(plan.payoff.min(), plan.payoff.max())
         suited[plan.items], alone[plan.items] = True, plan.alone
     if seed is not None and _is_plain(query) and min(query.shape) >= SPLIT_STATES and len(query.support):
-        split = ~suited & complete & (units.min(1) >= SPLIT_UNITS) & (units.max(1) <= dual.MAX_UNITS)
+        split = ~suited & complete & ~may_be_paired
+        split &= (units.min(1) >= SPLIT_UNITS) & (units.max(1) <= dual.MAX_UNITS)
         direct[split] = dual.dual_ends(query, side_by_side(samples)[0], split, left_over, seed)[split]
         suited |= split
 
@@ -98,19 +103,21 @@ def _split(query: BoundsQuery, alpha: float) -> tuple[float, float]:
     return tail, alpha - distinct * tail
 
 
-def _plans(query: BoundsQuery, few: Flags, complete: Flags) -> Iterator[Plan]:
-    """A plan for each kind of item that has suitable limits. Items differ in having `few` units, and none missing."""
+def _plans(query: BoundsQuery, *, few: Flags, complete: Flags, may_be_paired: Flags) -> Iterator[Plan]:
+    """A plan for each kind of item that has suitable limits. Items may have `few` units, and none missing."""
     payoffs, same_as = query.payoff.detach().numpy(), np.zeros(len(few), np.int64)
     if len(payoffs) > 1:
         _, firsts, places = np.unique(payoffs, return_index=True, return_inverse=True, axis=0)
         same_as = firsts[places.ravel()]
-    kinds = 16 * same_as + 8 * (query.budgets > 0) + 4 * (query.budgets >= 1) + 2 * few + complete
+    kinds = 32 * same_as + 16 * may_be_paired + 8 * (query.budgets > 0) + 4 * (query.budgets >= 1) + 2 * few + complete
     for kind, item in zip(*np.unique(kinds, return_index=True), strict=True):
         payoff, support, budget = payoffs[same_as[item]], query.support, query.budgets[item]
         relation = support if budget >= 1 else query.relation
         if budget == 0 and support is not relation:  # it is another item's budget that made every cell a variable
             payoff, support = payoff[relation.mask.numpy().ravel()], relation
-        limits, sharp = _suited(payoff, support, relation, few=few[item], complete=complete[item])
+        limits, sharp = _suited(
+            payoff, support, relation, few=few[item], complete=complete[item], may_be_paired=may_be_paired[item]
+        )
         if limits:
             items = kinds == kind
             budgets = query.budgets[items] * (support is not relation)
@@ -118,7 +125,7 @@ def _plans(query: BoundsQuery, few: Flags, complete: Flags) -> Iterator[Plan]:
 
 
 def _suited(
-    payoff: Floats, support: Relation, relation: Relation, *, few: bool, complete: bool
+    payoff: Floats, support: Relation, relation: Relation, *, few: bool, complete: bool, may_be_paired: bool
 ) -> tuple[Limits | None, bool]:
     """The limits for `payoff` (E,) on `support`, and whether they tend to the sharp ends and need no bands."""
     if not len(payoff) or (least := payoff.min()) == (most := payoff.max()):
@@ -127,9 +134,9 @@ def _suited(
     if (event | (payoff == least)).all():
         if cuts := Cuts.of(event, support, relation, (least, most)):
             return cuts, cuts.sharp and (complete or relation.is_full)
-        rectangles = Rectangles.of(event, support, (least, most))
+        rectangles = None if may_be_paired else Rectangles.of(event, support, (least, most))
         if rectangles and rectangles.few and relation.is_full and complete:
             return rectangles, True
-    if means := Means.of(payoff, support):
+    if (means := Means.of(payoff, support)) and (means.rise_together or not may_be_paired):
         return means, relation.is_full and not few
     return rectangles, False

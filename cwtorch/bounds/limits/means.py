@@ -36,6 +36,12 @@ class Means:
         rounding = 1e-14 * abs(values).max()
         return cls(values[:k0], values[k0:], np.array([residuals.min() - rounding, residuals.max() + rounding]))
 
+    @property
+    def rise_together(self) -> bool:
+        """Whether no step of the scale raises one of the two values and lowers the other."""
+        before, after = (np.diff(each[: min(len(self.before), len(self.after))]) for each in (self.before, self.after))
+        return bool((before * after >= -((_ROUNDING * np.ptp(self.after)) ** 2)).all())
+
     def ends(self, sample0: Sample, sample1: Sample, budgets: Floats, alpha: float) -> Floats:
         """(B,2) limits that hold together with probability 1 − α."""
         lower = _least_difference(self.before, sample0, self.after, sample1, alpha / 2)

@@ -172,6 +172,14 @@ def test_limits_that_contradict_the_bands_give_way_to_them():
     assert found.compatible and not found.vacuous and -0.002 < found.lower < 0 < found.upper < 0.002
 
 
+def test_limits_that_cross_give_the_bands_and_not_the_whole_range():
+    """The treated arm is lower, but not by enough to reject the relation."""
+    asked = [14_770, 0, 0, 0, 15_230], [15_230, 0, 0, 0, 14_770], "improvement", Relation.monotone(5)
+    found = cw.confidence_bounds(*asked)
+    assert found.compatible and not found.vacuous
+    assert ends(found) == pytest.approx(ends(cw.confidence_bounds(*asked, method="clopper-pearson")))
+
+
 @pytest.mark.parametrize("alpha", [1e-30, 1e-140, 1e-200])
 def test_a_tiny_alpha_only_widens(alpha):
     asked = [299, 1], [0, 300], "mean-change"

@@ -62,15 +62,19 @@ def automatic_ranges(query: BoundsQuery, samples: Samples, alpha: float, seed: i
         suited |= split
 
     tails = np.where(suited & ~alone, shared_tail, cells.equal_tail(query, alpha))
-    bands = _bands(query, samples, tails, alone, solver)
+    bands = _bands(query, samples, tails, alone & ~_cross(direct), solver)
     if bands.shares is not None:  # the limits are of the numerator
         ratios = direct[:, :, None] / np.where(bands.informative[:, None], bands.shares, 1)[:, None]
         direct = np.stack([ratios[:, 0].min(1), ratios[:, 1].max(1)], 1)
     ends = np.stack([np.maximum(bands.ends[:, 0], direct[:, 0]), np.minimum(bands.ends[:, 1], direct[:, 1])], 1)
-    crossed = ends[:, 0] - ends[:, 1] > 1e-9 * abs(ends).max(1)
     # Ends that cross prove that a limit is wrong, which α already allows for. Any answer then keeps the level.
-    ends = np.where(crossed[:, None], bands.ends, np.sort(ends))
-    return Ranges(ends, bands.compatible, bands.informative & ~(crossed & alone), bands.deficiency)
+    ends = np.where(_cross(ends)[:, None], bands.ends, np.sort(ends))
+    return Ranges(ends, bands.compatible, bands.informative, bands.deficiency)
+
+
+def _cross(ends: Floats) -> Flags:
+    crossed: Flags = ends[:, 0] - ends[:, 1] > 1e-9 * abs(ends).max(1)
+    return crossed
 
 
 def _bands(query: BoundsQuery, samples: Samples, tails: Floats, unused: Flags, solver: str) -> Ranges:

@@ -283,7 +283,7 @@ def test_calibrate_then_audit_two_folders(folders, cli, audit, tmp_path):
 
 
 def test_csv_keeps_names_as_text(auditor, tmp_path):
-    image, names = torch.rand(3, 8, 8), ["=1+1", "+1", "-1", "@x", "\t=1", "007", 'a,"b"\nç']
+    image, names = torch.rand(3, 8, 8), ["=1+1", "+1", "-1+1", "@x", "\t=1", "-1", "007", 'a,"b"\nç']
     score([{"source": image, "edited": image, "id": name, "unit": name} for name in names], auditor, tmp_path / "out")
     cw.scoring.export_csv(tmp_path / "out", tmp_path / "rows.csv")
     with (tmp_path / "rows.csv").open(encoding="utf-8-sig", newline="") as file:

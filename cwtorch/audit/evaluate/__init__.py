@@ -36,8 +36,8 @@ def check_can_find(atlas: Atlas) -> None:
     """Raise if no evaluator serves `free="find"` under this atlas."""
     if atlas.convex:
         raise InputError(
-            "free was 'find', which a convex atlas cannot do. Pass a mask, or use cw.atlas.aligned(), which also fits "
-            "the tone."
+            f'the convex atlas {atlas.kind} cannot use free="find". Give each pair a mask, or take the aligned atlas, '
+            "which also fits the tone."
         )
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -173,7 +173,7 @@ class Auditor(torch.nn.Module):
     ) -> tuple[Evaluator, PairBatch]:
         """The evaluator for a call, and the call's checked arguments. A signature is checked only when it is new."""
         find = should_find(free)
-        mask = cast(Tensor | None, None if find else free)
+        mask: Any = None if find else free
         key, used = call_signature(source, edited, mask, roles), self.roles if roles is None else roles
         if key is not None and find:
             key = key, free

@@ -65,13 +65,14 @@ class Verdict:
         """The verdict with the fields of `selection`, but for those that are `known`. `asked` is for an action."""
         known["threshold"] = threshold
         if not asked:
-            known.update(requested=None, requested_witness=None)
+            known["requested"] = known["requested_witness"] = None
         if not diagnostics:
-            known.update(local=None, repair=None, blocked=None)
+            known["local"] = known["repair"] = known["blocked"] = None
         if not isinstance(selection, Packed):
             return cls(**{**{name: getattr(selection, name) for name in _SELECTED}, **known})
         verdict = object.__new__(cls)
-        vars(verdict).update(known, _selection=selection)
+        known["_selection"] = selection
+        vars(verdict).update(known)
         return verdict
 
     if not TYPE_CHECKING:

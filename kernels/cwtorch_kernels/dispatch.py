@@ -53,7 +53,10 @@ def eager() -> bool:
 
 def recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an operation on these."""
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    for each in tensors:  # `any` would take twice as long, in every audit
+        if each is not None and each.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:

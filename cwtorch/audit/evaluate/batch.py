@@ -65,6 +65,8 @@ def call_signature(source: Any, edited: Any, free: Any, roles: Any) -> Hashable:
     """What decides whether arguments are sound, and how they are evaluated. None where that cannot be kept."""
     if not (eager() and is_plain(source) and is_plain(edited) and (free is None or is_plain(free))):
         return None
+    if free is None and roles is None:
+        return signature(source), signature(edited)
     own_roles = roles.signature() if isinstance(roles, Roles) else None
     if roles is not None and own_roles is None:
         return None

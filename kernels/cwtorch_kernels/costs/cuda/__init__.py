@@ -53,21 +53,18 @@ def _choose(job: Job, data: Data) -> Plan:
     return products.plan(job) if products.serves(job) else boxes.plan(job)
 
 
-def _table_writer(job: Job, data: Data, plan: Plan) -> Launch:
-    """A function of the data, the table and the row steps, which writes the cells that are asked for."""
-    run = _launcher(plan)
-    if plan.splits == 1:
-        return lambda data, costs, row_steps: run(data, costs, row_steps, None)
-    new_scratch = allocator(data.support, (table.scratch_words(job, plan),), torch.int64)
-    return lambda data, costs, row_steps: run(data, costs, row_steps, new_scratch())
+def _scratch_allocator(job: Job, data: Data, plan: Plan) -> Callable[[], Tensor] | None:
+    """None where no programs share a cell."""
+    return allocator(data.support, (table.scratch_words(job, plan),), torch.int64) if plan.splits > 1 else None
 
 
-def _new_table(job: Job, data: Data, run: Launch, dtype: torch.dtype) -> Launch:
+def _new_table(job: Job, data: Data, plan: Plan, dtype: torch.dtype) -> Launch:
+    run, new_scratch = _launcher(plan), _scratch_allocator(job, data, plan)
     new = allocator(data.support, (job.pairs, job.sizes.table.witnesses, job.sizes.table.roles), dtype)
 
     def launch(*tensors: Any) -> Tensor:
         result = new()
-        run(Data(*tensors), result, None)
+        run(Data(*tensors), result, None, new_scratch and new_scratch())
         return result
 
     return launch
@@ -77,7 +74,7 @@ def _new_table(job: Job, data: Data, run: Launch, dtype: torch.dtype) -> Launch:
 def prepare_role_costs(*tensors: Any, **constants: Any) -> Launch:
     data = Data(*tensors)
     job = describe(data, **constants)
-    return _new_table(job, data, _table_writer(job, data, _choose(job, data)), data.support.dtype)
+    return _new_table(job, data, _choose(job, data), data.support.dtype)
 
 
 @_guarded(reference.refine_costs, (*SMALL_TENSORS, 10))
@@ -86,10 +83,11 @@ def prepare_refine_costs(*tensors: Any, probe_step: int, **constants: Any) -> La
     job = describe(data, **constants)
     if row_steps is None:
         job = job._replace(form=replace(job.form, probe_step=probe_step))
-    run = _table_writer(job, data, _choose(job, data))
+    plan = _choose(job, data)
+    run, new_scratch = _launcher(plan), _scratch_allocator(job, data, plan)
 
     def launch(*tensors: Any) -> None:
-        run(Data(*tensors[:9]), *tensors[9:])
+        run(Data(*tensors[:9]), *tensors[9:], new_scratch and new_scratch())
 
     def through_a_copy(*tensors: Any) -> None:
         packed = tensors[9].contiguous()
@@ -103,7 +101,7 @@ def prepare_refine_costs(*tensors: Any, probe_step: int, **constants: Any) -> La
 def prepare_worst_pixels(*tensors: Any, **constants: Any) -> Launch:
     data = Data(*tensors)
     job = describe(data, loss="max", check_range=False, **constants)
-    return _new_table(job, data, _table_writer(job, data, boxes.plan(job, may_split=False)), torch.int64)
+    return _new_table(job, data, boxes.plan(job, may_split=False), torch.int64)
 
 
 @_guarded(reference.cost_gradients, (*SMALL_TENSORS, 11))

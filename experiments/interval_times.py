@@ -50,7 +50,7 @@ def in_python():
         relations = {"monotone": cw.Relation.monotone, "band of 5": lambda size: cw.Relation.band(size, 5)}
         relation = relations[restriction](states) if restriction in relations else None
         shift = 2 / states if restriction == "band of 5" else 0.1
-        counts = [rng.multinomial(units + arm, bell(states, 0.45 + arm * shift), batch) for arm in (0, 1)]
+        counts = [rng.multinomial(units - arm, bell(states, 0.45 + arm * shift), batch) for arm in (0, 1)]
         asked = *counts, rng.random((states, states)) if "random" in query else query, relation
         cells = []
         for method in METHODS:

@@ -228,7 +228,7 @@ def reasons_of(evidence: Evidence, *, launches: Launches | None = None) -> Selec
 def reason_codes(found: Verdict | Selection) -> bytes:
     """Each pair's reason, on the host."""
     packed = getattr(found, "_selection", found)
-    return packed.reason_codes() if isinstance(packed, Packed) else bytes(found.reason.tolist())
+    return packed.reason_codes() if isinstance(packed, Packed) else found.reason.byte().cpu().numpy().tobytes()
 
 
 def certify(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,10 +19,12 @@ from cwtorch.bounds.query import budget_masses, refuse_large_batch, state_mask
 from cwtorch.bounds.relation import Relation
 from cwtorch.bounds.sharp import Ends, conditional_ends, dense_plans
 from cwtorch.bounds.solvers.checked import iteration_limit
-from cwtorch.bounds.solvers.joint import JointSolver
 from cwtorch.checks import choice
 from cwtorch.errors import InputError
 from cwtorch_kernels.dispatch import uncompiled
+
+if TYPE_CHECKING:
+    from cwtorch.bounds.solvers.joint import JointSolver
 
 MAX_REGIMES = 20
 MAX_STATES = 2_000
@@ -98,6 +100,8 @@ def joint_bounds(
     >>> round(b.lower.item(), 6), round(b.upper.item(), 6)
     (0.1, 0.4)
     """
+    from cwtorch.bounds.solvers.joint import JointSolver  # which loads HiGHS, as no audit should
+
     choice("on_infeasible", on_infeasible, ("raise", "flag"))
     named = _named_laws(laws)
     device = inputs.device_of(*named.values(), payoff)
@@ -163,7 +167,7 @@ def _named_laws(laws: Any) -> dict[str, Any]:
 
 
 def _infeasible(
-    solver: JointSolver, batch: tuple[int, ...], shape: tuple[int, ...], pairs: Relations, budgets: Any
+    solver: "JointSolver", batch: tuple[int, ...], shape: tuple[int, ...], pairs: Relations, budgets: Any
 ) -> InfeasibleError:
     index, item, preamble = first_infeasible(solver.feasible, batch)
     deficiency, laws = float(solver.deficiency[index]), np.split(solver.program.low[index], np.cumsum(shape[:-1]))

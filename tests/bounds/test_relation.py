@@ -64,6 +64,7 @@ def test_flows_load_no_general_solver():
     script = """
 import sys, cwtorch as cw
 cw.sharp_bounds([0.5, 0.5], [0.4, 0.6], "harm", cw.Relation.band(2, 0), 0.2)
+assert "highspy" not in sys.modules
 cw.CouplingLayer(cw.Relation.full(2))
 assert "torch._dynamo" not in sys.modules
 assert not {"cvxpy", "cvxpylayers", "ot", "pandas", "matplotlib"} & set(sys.modules)

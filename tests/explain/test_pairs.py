@@ -102,6 +102,6 @@ why = cw.Auditor(cw.atlas.gain_bias(), cw.grid(2), threshold=0.01).explain(image
 cw.affine_minimax([[1.0]], [0.0], domain=cw.atlas.polytope([[1], [-1]], [1, 1]))
 assert why.certificate and "matplotlib" not in sys.modules
 why.figure()
-assert not {"cvxpy", "ot", "matplotlib.pyplot"} & set(sys.modules)
+assert not {"cvxpy", "highspy", "ot", "matplotlib.pyplot"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

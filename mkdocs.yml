@@ -87,6 +87,7 @@ nav:
       - Real editors: results/editors.md
       - Witnesses: results/witnesses.md
       - Training and scoring: results/workflows.md
+      - On a GPU: results/gpu.md
       - CUDA launches: results/launches.md
       - CUDA instructions: results/kernels.md
       - Bounds: results/bounds.md

@@ -99,9 +99,10 @@ def test_audits_load_no_coupling_solver_and_pictures_no_pyplot():
 import sys, torch, cwtorch as cw
 image = torch.rand(1, 8, 8)
 why = cw.Auditor(cw.atlas.gain_bias(), cw.grid(2), threshold=0.01).explain(image, image.flip(2))
+assert "highspy" not in sys.modules  # Only the polytope below needs it.
 cw.affine_minimax([[1.0]], [0.0], domain=cw.atlas.polytope([[1], [-1]], [1, 1]))
 assert why.certificate and "matplotlib" not in sys.modules
 why.figure()
-assert not {"cvxpy", "highspy", "ot", "matplotlib.pyplot"} & set(sys.modules)
+assert not {"cvxpy", "ot", "matplotlib.pyplot"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,18 +1,19 @@
 """How far each patch of an edit sits from its place in the witness."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from cwtorch.audit.explain.pixels import Flags, Numbers, Pixels
 from cwtorch.audit.explain.steps import Field, Patches, for_each_value
+from cwtorch_kernels.jit import kernel, run_ranges
 
 REACH = 9
 """The longest shift that is looked for, in the reduced picture's pixels."""
-BLOCK_VALUES = 1 << 15
-"""Shifts are tried together up to this many pixels in all, which stay in the cache."""
+_SHIFTS = np.array(sorted(product(range(-REACH, REACH + 1), repeat=2), key=lambda shift: math.hypot(*shift)))
+"""Right and down, the shortest first."""
 NOISE_FLOOR, BEST_PRECISION = 0.004**2, 0.15
 """The variance of a perfect match, and the least error, in pixels, that any patch's shift is credited with."""
 MISMATCH = 0.35
@@ -33,29 +34,44 @@ class Motion(NamedTuple):
         return np.asarray(np.median(self.shifts.values[seen], 0)) if seen.any() else np.zeros(2)
 
 
+@kernel
+def _match_patches(
+    start: int, stop: int, edit: Numbers, padded: Numbers, shifts: Numbers, side: int, sums: Numbers
+) -> None:
+    """Add to `sums` (3,shifts,rows,columns) the count, total and squares of edit − witness, where neither is NaN."""
+    height, width = edit.shape
+    by_column = np.empty((3, width), np.float32)
+    count, total, squares = by_column[0], by_column[1], by_column[2]
+    for shift in range(start, stop):
+        left, top = REACH - shifts[shift, 0], REACH - shifts[shift, 1]
+        for row in range(sums.shape[2]):
+            by_column[:] = 0
+            for y in range(row * side, min((row + 1) * side, height)):
+                edit_row, witness_row = edit[y], padded[top + y, left : left + width]
+                for x in range(width):
+                    difference = edit_row[x] - witness_row[x]
+                    is_known = not np.isnan(difference)
+                    difference = difference if is_known else np.float32(0)
+                    count[x] += np.float32(is_known)
+                    total[x] += difference
+                    squares[x] += difference * difference
+            for kind in range(3):
+                for column in range(sums.shape[3]):
+                    for x in range(column * side, min((column + 1) * side, width)):
+                        sums[kind, shift, row, column] += by_column[kind, x]
+
+
 def _integer_shifts(edit: Numbers, padded: Numbers, keep: Flags, patches: Patches) -> tuple[Numbers, Numbers]:
     """Each patch's best integer shift, and its variance with none. `padded` is the witness, with NaN around it."""
-    edit, known, filled = edit.astype(np.float32), np.isfinite(padded), np.nan_to_num(padded).astype(np.float32)
-    least = np.maximum(patches.sums(keep) / 2, patches.side**2 / 4)
-    row, column = patches.painted(np.indices(patches.shape).transpose(1, 2, 0)).transpose(2, 0, 1)
-    in_row, in_column = (np.eye(each[-1] + 1, dtype=edit.dtype)[each] for each in (row[:, 0], column[0]))
-    # These are indexed by REACH + down and REACH + right.
-    known, filled = (sliding_window_view(each, edit.shape)[::-1, ::-1] for each in (known, filled))
-
-    def variances_of(shifts: Numbers) -> Numbers:
-        windows = REACH + shifts[:, 1], REACH + shifts[:, 0]
-        both = (known[windows] & keep).astype(edit.dtype)
-        difference = (edit - filled[windows]) * both
-        count, total, squares = (in_row.T @ each @ in_column for each in (both, difference, difference**2))
-        mean, square = total / np.maximum(count, 1, dtype=float), squares / np.maximum(count, 1, dtype=float)
-        return np.where(count >= least, np.maximum(square - mean**2, 0), np.inf)
-
-    offsets = range(-REACH, REACH + 1)
-    tried = np.array(sorted(((x, y) for x in offsets for y in offsets), key=lambda shift: math.hypot(*shift)))
-    together = max(BLOCK_VALUES // edit.size, 1)
-    variances = np.concatenate([variances_of(tried[at : at + together]) for at in range(0, len(tried), together)])
+    sums = np.zeros((3, len(_SHIFTS), *patches.shape))
+    planes = np.where(keep, edit, np.nan).astype(np.float32), padded.astype(np.float32)
+    run_ranges(_match_patches, len(_SHIFTS), len(_SHIFTS) * edit.size, *planes, _SHIFTS, patches.side, sums)
+    count, least = sums[0], np.maximum(patches.sums(keep) / 2, patches.side**2 / 4)
+    mean, square = sums[1:] / np.maximum(count, 1)
+    variances = np.where(count >= least, np.maximum(square - mean**2, 0), np.inf)
     # Along an edge, or where there is nothing to see, a long shift must do clearly better than a short one.
-    return tried[((variances + NOISE_FLOOR) * (1 + 0.05 * np.hypot(*tried.T))[:, None, None]).argmin(0)], variances[0]
+    penalties = 1 + 0.05 * np.hypot(*_SHIFTS.T)
+    return _SHIFTS[((variances + NOISE_FLOOR) * penalties[:, None, None]).argmin(0)], variances[0]
 
 
 def _moments(

@@ -30,39 +30,40 @@ def clopper_pearson(hits: Any, trials: Any, tail: Floats | float) -> tuple[Float
     return np.fmax(low, 0), np.fmin(high, 1)  # SciPy gives NaN for some tails far below 1e-100
 
 
-def bounded_mean(shares: Floats, tail: float) -> tuple[float, float]:
+def bounded_mean(shares: Floats, tail: float, *, counts: Ints | None = None) -> tuple[float, float]:
     """Limits for the mean of independent values from 0 to 1. Each is wrong with probability at most `tail`.
 
     A bet on the values exceeding m turns a stake of 1 into Π(1 − c + c·x/m), whose mean is at most 1 if the true mean
     is at most m. So does an even split over several fractions c. By Markov's inequality, each m at which the split
     wins 1/`tail` is ruled out. The best c depends on the variance, so the fractions span all that can be best.
+
+    Args:
+        counts: how often each of `shares` was seen. By default, once.
     """
-    ordered = np.sort(np.asarray(shares, float))
-    return _least_mean(ordered, tail), 1 - _least_mean(1 - ordered, tail)
+    if counts is None:
+        shares, counts = np.unique(np.asarray(shares, float), return_counts=True)
+    return _least_mean(shares, counts, tail), 1 - _least_mean(1 - shares, counts, tail)
 
 
 @kernel
-def _least_mean(ordered: Floats, tail: float) -> float:
-    """The m at which the split of bets on `ordered` values wins 1/`tail`, by Newton's method.
+def _least_mean(values: Floats, counts: Ints, tail: float) -> float:
+    """The m at which the split of bets on `values`, each seen `counts` times, wins 1/`tail`, by Newton's method.
 
     The logarithm of the winnings is convex and rising in −log m. So every step after the first errs towards a wider
     interval.
     """
-    bets, mean = max(1, int(math.log2(len(ordered))) // 2), ordered.mean()
+    bets, mean = max(1, int(math.log2(counts.sum())) // 2), (values * counts).sum() / counts.sum()
     logs, slopes = np.empty(bets), np.empty(bets)
     for _ in range(100):
         if mean < _LEAST_MEAN:
             return 0.0
-        logs[:], slopes[:], count = 0, 0, 0
-        for place in range(len(ordered)):
-            count += 1
-            if place + 1 == len(ordered) or ordered[place + 1] != ordered[place]:
-                fraction, ratio = 0.99, ordered[place] / mean
-                for bet in range(bets):
-                    logs[bet] += count * math.log1p(fraction * (ratio - 1))
-                    slopes[bet] += count * fraction * ratio / (1 + fraction * (ratio - 1))
-                    fraction /= 2
-                count = 0
+        logs[:], slopes[:] = 0, 0
+        for place in range(len(values)):
+            fraction, ratio, count = 0.99, values[place] / mean, counts[place]
+            for bet in range(bets):
+                logs[bet] += count * math.log1p(fraction * (ratio - 1))
+                slopes[bet] += count * fraction * ratio / (1 + fraction * (ratio - 1))
+                fraction /= 2
         best, winnings, slope = logs.max(), 0.0, 0.0
         for bet in range(bets):
             winnings += math.exp(logs[bet] - best)

@@ -10,7 +10,7 @@ import torch
 from cwtorch.bounds import inputs, payoffs
 from cwtorch.bounds.calibration import bounded_mean, clopper_pearson
 from cwtorch.bounds.confidence import ConfidenceBounds
-from cwtorch.bounds.inputs import Floats
+from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.bounds.query import conditions
 from cwtorch.bounds.relation import allowed
 from cwtorch.bounds.sharp import SharpBounds
@@ -83,13 +83,13 @@ def check_editor(
     if len(seen) < 2:
         raise InputError(f"the query covers {len(seen)} of the editor's pairs. Pass at least 2.")
 
-    value = float(seen.sum()) / len(seen)
-    deviations = seen - value
-    error = math.sqrt(deviations @ deviations / (len(seen) - 1) / len(seen))
-    low, high = _interval(seen, *_payoff_range(payoff, bounds, seen), alpha)
+    distinct, counts = np.unique(seen, return_counts=True)
+    value = float(distinct @ counts) / len(seen)
+    error = math.sqrt((distinct - value) ** 2 @ counts / (len(seen) - 1) / len(seen))
+    low, high = _interval(distinct, counts, _payoff_range(payoff, bounds, distinct), alpha)
     violations = _binomial_interval(broken, count, alpha)
     rounding = max(TOLERANCE, torch.finfo(bounds.lower.dtype).eps)  # bounds are float32 on a device without float64
-    size = float(abs(seen).sum()) / len(seen)
+    size = float(abs(distinct) @ counts) / len(seen)
     lower, upper = lower - rounding * max(abs(lower), size), upper + rounding * max(abs(upper), size)
     return EditorCheck(
         value,
@@ -118,13 +118,14 @@ def _payoff_range(payoff: Any, bounds: SharpBounds | ConfidenceBounds, seen: Flo
     return least, greatest, bool(np.count_nonzero((least < possible) & (possible < greatest)))
 
 
-def _interval(seen: Floats, least: float, most: float, has_others: bool, alpha: float) -> tuple[float, float]:
+def _interval(seen: Floats, counts: Ints, possible: tuple[float, float, bool], alpha: float) -> tuple[float, float]:
+    least, most, has_others = possible
     if least == most:
         return least, most
     if has_others:
-        low, high = bounded_mean((seen - least) / (most - least), alpha / 2)
+        low, high = bounded_mean((seen - least) / (most - least), alpha / 2, counts=counts)
     else:
-        low, high = _binomial_interval(int(np.count_nonzero(seen == most)), len(seen), alpha)
+        low, high = _binomial_interval(int(counts[seen == most].sum()), int(counts.sum()), alpha)
     return least * (1 - low) + most * low, least * (1 - high) + most * high
 
 

@@ -52,7 +52,10 @@ class Relation:
     @classmethod
     def full(cls, states: States) -> Relation:
         """No restriction."""
-        return cls._runs(states, lambda y, last: (0 * y, 0 * y + last), "no restriction")
+        shape = _shape(states)
+        _refuse_beyond_limit(shape[0] * shape[1])
+        rows, cols = np.indices(shape, np.int64).reshape(2, -1)
+        return cls(rows, cols, shape, "no restriction")
 
     @classmethod
     def band(cls, states: States, width: int) -> Relation:

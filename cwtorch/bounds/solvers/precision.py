@@ -37,7 +37,7 @@ def caps(program: Program, payoffs: Floats, solution: Solution, proof: Proof) ->
 
 
 @kernel
-def _measure(
+def _measure_errors(
     start: int,
     stop: int,
     nodes: Index,
@@ -86,20 +86,10 @@ def errors(program: Program, payoffs: Floats, solution: Solution, wanted: Flags)
     what the rounding of each state's mass is worth at its potential, and its mass times its least reduced cost, which
     shows a state that is too light for the solver's integers but has a payoff to make up for it.
     """
-    support, (costs, excess) = program.support, priced(program, payoffs, solution)
-    found = np.zeros(wanted.shape)
-    arguments = (
-        program.nodes,
-        program.low,
-        program.high,
-        program.exact,
-        costs,
-        solution.flows,
-        solution.potentials,
-        wanted,
-        found,
-    )
-    run_ranges(_measure, wanted.size, 4 * int(wanted.sum()) * len(support), *arguments)
+    costs, excess = priced(program, payoffs, solution)
+    found, work = np.zeros(wanted.shape), 4 * int(wanted.sum()) * len(program.support)
+    arguments = program.nodes, program.low, program.high, program.exact, costs, solution.flows, solution.potentials
+    run_ranges(_measure_errors, wanted.size, work, *arguments, wanted, found)
     return np.where(wanted, found + abs(solution.prices * excess).sum(-1), 0)
 
 

@@ -147,14 +147,15 @@ def _screened(auditor: Auditor, tile: PairBatch, candidates: Tensor, typical: Te
             limits.flatten(0, 1)[:, None],
             _by_warp(scope, sources),
         )
-    against = Comparison(typical.expand(len(witnesses), -1, -1, -1), Witnesses(witnesses), scope, loss)
+    middle = witnesses[:, witnesses.shape[1] // 2, None]
+    against = Comparison(typical.expand(len(witnesses), -1, -1, -1), Witnesses(middle), scope, loss)
     verdicts = screen_pairs(
         witnesses,
         candidates,
         scope.layout,
         keep=scope.keep,
         limits=limits.contiguous(),
-        order=role_costs(against).sum(1).argsort(1, descending=True),  # the roles that differ most reject soonest
+        order=role_costs(against)[:, 0].argsort(1, descending=True),  # the roles that differ most reject soonest
         loss=loss,
         exceptions=auditor.exceptions,
     )
@@ -184,9 +185,11 @@ def _rendered(evaluator: Evaluator, source: Tensor) -> Tensor:
     points = (points * warps.new_tensor([2 / width, 2 / height]) - 1).view(1, -1, width, 2)
     # The sampler works out a point's weights once for all channels, so several sources go in as the channels of one.
     together = max(size for size in range(1, 33) if sources % size == 0)
-    planes = (as_float(source, value_range).to(warps.dtype) - low).reshape(-1, together * channels, height, width)
-    sampled = grid_sample(planes, points.expand(len(planes), -1, -1, -1), align_corners=False)
-    return sampled.add_(low).view(sources, channels, len(warps), height, width).transpose(1, 2)
+    planes = as_float(source, value_range).to(warps.dtype).reshape(-1, together * channels, height, width)
+    sampled = grid_sample(planes - low if low else planes, points.expand(len(planes), -1, -1, -1), align_corners=False)
+    if low:  # the sampler fills with 0
+        sampled += low
+    return sampled.view(sources, channels, len(warps), height, width).transpose(1, 2)
 
 
 def _by_warp(scope: Scope, sources: int) -> Scope:

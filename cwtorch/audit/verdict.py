@@ -81,7 +81,7 @@ class Verdict:
             """A kernel's results share one allocation, and become tensors only when they are read."""
             if name not in _SELECTED:
                 raise AttributeError(f"a verdict has no {name!r}")
-            tensor = vars(self)[name] = getattr(self._selection, name)
+            tensor = vars(self)[name] = self._selection.field(name)
             return tensor
 
     def __getstate__(self) -> dict[str, Any]:
@@ -148,14 +148,16 @@ def _joined(column: Sequence[Any]) -> Any:
 
     Where images of several shapes give a field several shapes, it becomes a list with an entry for each pair.
     """
-    if isinstance(column[0], Tensor) and column[0].dim() == 1:
-        return torch.cat(list(column))
-    if isinstance(column[0], tuple):
-        return type(column[0])(*map(_joined, zip(*column, strict=True)))
-    if not isinstance(column[0], Tensor | list):
-        return column[0]
-    if all(isinstance(each, Tensor) for each in column) and len({each.shape[1:] for each in column}) == 1:
-        return torch.cat(list(column))
+    first = column[0]
+    if isinstance(first, Tensor):
+        if first.ndim == 1 or all(
+            isinstance(each, Tensor) and each.shape[1:] == first.shape[1:] for each in column[1:]
+        ):
+            return torch.cat(list(column))
+    elif isinstance(first, tuple):
+        return type(first)(*map(_joined, zip(*column, strict=True)))
+    elif not isinstance(first, list):
+        return first
     return [pair for each in column for pair in each]
 
 

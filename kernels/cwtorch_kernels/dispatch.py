@@ -138,6 +138,12 @@ def _on_device(launch: Callable[..., R], device: torch.device) -> Callable[..., 
     return switched
 
 
+def _hashable(argument: Any) -> Hashable:
+    if argument is None or isinstance(argument, Tensor):
+        return signature(argument)
+    return tuple(argument) if type(argument) is list else cast(Hashable, argument)
+
+
 class Op(Generic[R]):
     """An op whose body is `reference`, registered as a `torch.library.custom_op`.
 
@@ -205,17 +211,15 @@ class Op(Generic[R]):
         return cast(R, result if self.fields is None else self.fields(*result))
 
     def _kernel(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., R]:
-        def hashable(value: Any) -> Hashable:
-            return signature(value) if isinstance(value, Tensor) else tuple(value) if isinstance(value, list) else value
-
-        first, *others = (each for each in arguments if isinstance(each, Tensor))
-        backend = backend_of(first.device) if all(map(Tensor.numel, (first, *others))) else None
-        constants = {name: hashable(value) for name, value in constants.items()}
-        key = backend, *map(hashable, arguments), *constants.items()
+        tensors = [each for each in arguments if isinstance(each, Tensor)]
+        device = tensors[0].device
+        backend = backend_of(device) if all(map(Tensor.numel, tensors)) else None
+        constants = {name: tuple(value) if type(value) is list else value for name, value in constants.items()}
+        key = backend, *map(_hashable, arguments), *constants.items()
         launch = self._launches.get(key)
         if launch is None:
-            prepared = _on_device(self.prepare, first.device)(backend, *arguments, **constants)
+            prepared = _on_device(self.prepare, device)(backend, *arguments, **constants)
             if len(self._launches) >= KEPT_LAUNCHES:
                 self._launches.clear()
-            launch = self._launches[key] = _on_device(prepared, first.device)
+            launch = self._launches[key] = _on_device(prepared, device)
         return launch

@@ -199,9 +199,8 @@ class ConvexEvaluator(RenderedEvaluator):
             exceptions=programs.exceptions,
             diagnostics=request.diagnostics,
         )
-        found: dict[str, Any] = {field.name: getattr(plain, field.name) for field in fields(plain)} | _fitted_fields(
-            plain, fit, reduced
-        )
+        found: dict[str, Any] = _fitted_fields(plain, fit, reduced)
+        found |= {field.name: getattr(plain, field.name) for field in fields(plain) if field.name not in found}
         if self.device.type != "cpu":
             found = {
                 name: to_device(each, self.device) if isinstance(each, Tensor) else each for name, each in found.items()

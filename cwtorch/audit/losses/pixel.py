@@ -9,6 +9,7 @@ from cwtorch.atlas.base import Range
 from cwtorch.audit.images import pixel_scale
 from cwtorch.audit.losses.base import Loss, WitnessGroup, joined
 from cwtorch_kernels.costs.op import role_costs, with_gradient
+from cwtorch_kernels.dispatch import Launches, eager, is_plain, signature
 from cwtorch_kernels.inputs import Comparison, Witnesses
 
 
@@ -27,11 +28,14 @@ class PixelLoss(Loss):
 
     def costs(self, edited: Tensor, groups: Iterable[WitnessGroup], value_range: Range) -> Tensor:
         tables = []
-        for images, scope, *_ in groups:
+        for images, scope, _, memo in groups:
+            launches: Launches | None = None
+            if memo is not None and eager() and is_plain(edited) and is_plain(images):
+                launches = memo.get((signature(edited), signature(images)), dict)
             comparison = Comparison(
                 edited, Witnesses(images), scope, self.kernel, pixel_scale(edited, images, value_range)
             )
-            tables.append(with_gradient(comparison, role_costs(comparison)))
+            tables.append(with_gradient(comparison, role_costs(comparison, launches=launches)))
         return joined(tables)
 
     def state(self) -> tuple[Any, dict[str, Tensor]]:

@@ -31,15 +31,9 @@ def taps(warps: Tensor, y: Tensor, x: Tensor, height: int, width: int) -> list[t
     u = warps[0] * x + (warps[1] * y + warps[2])
     v = warps[3] * x + (warps[4] * y + warps[5])
     left, top = u.floor().clamp(0, width - 2), v.floor().clamp(0, height - 2)
-    return [
-        (
-            row.long(),
-            column.long(),
-            (1 - (v - row).abs()).clamp(min=0) * (1 - (u - column).abs()).clamp(min=0),
-        )
-        for row in (top, top + 1)
-        for column in (left, left + 1)
-    ]
+    rows = [(row.long(), (1 - (v - row).abs()).clamp(min=0)) for row in (top, top + 1)]
+    columns = [(column.long(), (1 - (u - column).abs()).clamp(min=0)) for column in (left, left + 1)]
+    return [(row, column, down * across) for row, down in rows for column, across in columns]
 
 
 def blend(corners: list[tuple[Tensor, Tensor]], low: float) -> Tensor:

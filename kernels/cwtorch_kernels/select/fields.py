@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 VALID, NOT_FINITE, OUT_OF_RANGE, RANGE_TOO_WIDE, NOTHING_TO_AUDIT, UNKNOWN_ACTION = range(6)
@@ -79,21 +80,24 @@ class Packed:
 
     def __init__(self, block: Tensor, packing: Packing) -> None:
         self.block, self.packing = block, packing
+        self._array: NDArray[np.uint8] | None = None
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             if name not in Selection._fields:
                 raise AttributeError(name)
-            tensor = vars(self)[name] = self._field(name)
+            tensor = vars(self)[name] = self.field(name)
             return tensor
 
-    def _field(self, name: str) -> Tensor:
+    def field(self, name: str) -> Tensor:
         # Each has a storage of its own over the same memory: `torch.save` refuses views of one that differ in dtype.
+        if self._array is None:
+            if not self.block.is_cpu:
+                return self.storage_slice(name)
+            self._array = self.block.numpy()
         offset, _, dtype, shape = self.packing.fields[name]
-        if self.block.is_cpu:
-            return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], self.block.numpy(), offset))
-        return self.storage_slice(name)
+        return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], self._array, offset))
 
     def storage_slice(self, name: str) -> Tensor:
         """A field on any device."""

@@ -94,6 +94,11 @@ def test_a_pruned_audit_launches_at_most_12(gpu, atlas, monkeypatch):
     assert len(names) <= 12, names
 
 
+def test_many_exceptions_among_many_roles_take_one_topk(gpu):
+    costs = torch.rand(2, 3, 5000)
+    assert launches(gpu, lambda: cw.certify(costs, 0.5, exceptions=100).local).count("topk") == 1
+
+
 def test_a_selection_takes_one_allocation(gpu):
     costs = torch.rand(5, 4, 16)
     cw.certify(costs, 0.5)

@@ -89,11 +89,14 @@ def _by_rows(
 ) -> Callable[..., Packed]:
     """Torch finds the order statistics: its `topk` spreads one long row over the whole GPU."""
     pairs, count, roles = costs.shape
+    # Each role's least cost follows the table as one more row a pair, so that one `topk` gives `local` too.
+    rows, local_rows = pairs * count, pairs if wanted["DIAGNOSTICS"] else 0
     across = min(max(triton.next_power_of_2(roles), 32), TILE_CELLS)
     tile = {"BM": across, "num_warps": max(across // WARP_CELLS, 1)}
-    summarise = Launcher(summarise_rows, (pairs * count,), **shared, **tile)
-    name = Launcher(name_roles, (pairs * count,), **shared, **wanted, **tile)
-    new_block, new_cleaned = allocator(costs, (packing.size,), torch.uint8), allocator(costs, costs.shape)
+    summarise = Launcher(summarise_rows, (rows,), **shared, **tile)
+    name = Launcher(name_roles, (rows,), **shared, **wanted, **tile)
+    new_block = allocator(costs, (packing.size,), torch.uint8)
+    new_cleaned = allocator(costs, (rows + local_rows, roles))
     new_notes = allocator(costs, (pairs, count, NOTES.value), torch.int32)
 
     def tolerant(values: Tensor) -> Tensor:
@@ -104,8 +107,11 @@ def _by_rows(
         table, (reasons, source, totals, counted) = Table(*tensors[:5]), tensors[5:]
         block, cleaned, notes = new_block(), new_cleaned(), new_notes()
         summarise(table, cleaned, notes, block)
-        local = tolerant(cleaned.amin(1)) if wanted["DIAGNOSTICS"] else None
-        decide(table, Extras(reasons, None, None), source, Summary(notes, tolerant(cleaned), local), block)
+        if local_rows:
+            torch.amin(cleaned[:rows].view(pairs, count, roles), 1, out=cleaned[rows:])
+        grades = tolerant(cleaned)
+        summary = Summary(notes, grades, grades[rows:] if local_rows else None)
+        decide(table, Extras(reasons, None, None), source, summary, block)
         name(table, notes, block)
         found: Any = Packed(block, packing)
         if totals is not None:

@@ -88,7 +88,7 @@ class CrossFitted(Study):
         self, sample: Sample, states: int, model: Learner, propensity_model: Learner, rng: np.random.Generator
     ) -> None:
         # The luck of the folds matters most in a small study, where repeats also cost least.
-        repeats = 2 if len(sample.arm) > 10_000 else min(max(6000 // (len(sample.arm) * states), 3), 6)
+        repeats = 2 if len(sample.arm) > 10_000 else min(max(24_000 // (len(sample.arm) * states**2), 3), 12)
         choices = [sample.folds(rng) for _ in range(repeats)]
         self.sample, self.splits = sample, choices[0]
         self.refits = np.array([model.outcome_laws(sample, folds, states, rng) for folds in choices])

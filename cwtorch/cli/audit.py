@@ -81,10 +81,10 @@ def audit(
     from cwtorch.audit import Auditor, Reason
     from cwtorch.io.outputs import check_output
     from cwtorch.scoring.feed import Feed
+    from cwtorch.scoring.ranks import launched
     from cwtorch.scoring.report import report_target
     from cwtorch.scoring.results import is_exported
-    from cwtorch.scoring.run import score_in_team
-    from cwtorch.scoring.team import launched
+    from cwtorch.scoring.run import score_on_ranks
 
     if csv is not None:
         check_output(csv, is_exported, inputs=[pairs, auditor], planned=out)
@@ -102,17 +102,17 @@ def audit(
     for name, value in shared.given(threshold=threshold, **freeing).items():
         setattr(chosen, name, value)
     feed = Feed(files, chosen, free=free)
-    with launched(out) as team:
+    with launched(out) as ranks:
         try:
-            summary = score_in_team(
-                team, feed, out, metrics=metrics, device=device, workers=workers, restart=restart, worded=with_flags
+            summary = score_on_ranks(
+                ranks, feed, out, metrics=metrics, device=device, workers=workers, restart=restart, worded=with_flags
             )
         except KeyboardInterrupt:
-            if team.rank == 0:
+            if ranks.rank == 0:
                 again = "the command again without --restart" if restart else "the same command again"
                 typer.echo(f"Interrupted. Finished results are kept: run {again} to resume.", err=True)
             raise
-        if not team.leads:  # with exit code 0, or torchrun would end the leader before it has written the report
+        if not ranks.leads:  # with exit code 0, or torchrun would end the leader before it has written the report
             return
         typer.echo(summary)
         is_mostly_rejected = summary.errors < summary.count and not summary.passes(0.8)

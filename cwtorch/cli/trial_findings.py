@@ -68,7 +68,7 @@ class Confidence(NamedTuple):
     caveat: str | None = None
 
 
-class Finding(NamedTuple):
+class Intervals(NamedTuple):
     """The two intervals under one assumption about missing outcomes. `sharp` is None if the sample defines none."""
 
     sharp: Interval | None
@@ -93,8 +93,8 @@ class ArmComparison:
     laws: Floats
     defined: bool
     hall: Deficiency
-    observed: Finding
-    worst_case: Finding | None
+    observed: Intervals
+    worst_case: Intervals | None
 
 
 def compare_arms(analysis: Analysis, pair: tuple[int, int]) -> ArmComparison:
@@ -113,10 +113,10 @@ def compare_arms(analysis: Analysis, pair: tuple[int, int]) -> ArmComparison:
         return Confidence(*ends, bool(found.compatible), bool(found.vacuous), found.deficiency.item())
 
     sharp = bounds.sharp_bounds(laws[0], laws[1], *asked, given=given, on_infeasible="flag")
-    observed, worst_case = Finding(_interval(sharp), confidence(with_missing=False)), None
+    observed, worst_case = Intervals(_interval(sharp), confidence(with_missing=False)), None
     if counts[:, -1].any():
         widest = bounds.bounds_with_missing(masses[0, :-1], masses[1, :-1], masses[:, -1], *asked, given=given)
-        worst_case = Finding(_interval(widest), confidence(with_missing=True))
+        worst_case = Intervals(_interval(widest), confidence(with_missing=True))
     return ArmComparison(
         arms=(trial.arms[pair[0]], trial.arms[pair[1]]),
         counts=counts[:, :-1],

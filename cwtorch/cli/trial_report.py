@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cwtorch.cli.trial_findings import Analysis, ArmComparison, Finding, Interval
+from cwtorch.cli.trial_findings import Analysis, ArmComparison, Interval, Intervals
 from cwtorch.wording import first_few, printable
 
 _HIGHER = "the share of units whose outcome is higher under {1} than under {0}"
@@ -115,10 +115,10 @@ class TrialReport:
             {"arm": arm, "counts": counts.astype(int).tolist(), "missing": int(missing)}
             for arm, counts, missing in zip(comparison.arms, comparison.counts, comparison.missing, strict=True)
         )
-        observed, worst_case = self._finding_json(comparison.observed, self.method()), None
+        observed, worst_case = self._intervals_json(comparison.observed, self.method()), None
         observed["sharp"]["deficiency"] = comparison.hall.mass.item()
         if comparison.worst_case:
-            worst_case = self._finding_json(comparison.worst_case, self.method(worst_case=True))
+            worst_case = self._intervals_json(comparison.worst_case, self.method(worst_case=True))
             worst_case["notes"] = self.notes(comparison, worst_case=True)
         return {
             "query": analysis.query,
@@ -136,10 +136,10 @@ class TrialReport:
             "notes": self.notes(comparison),
         }
 
-    def _finding_json(self, finding: Finding, method: str) -> dict[str, Any]:
-        (lower, upper), confidence = finding.sharp or (None, None), finding.confidence
+    def _intervals_json(self, intervals: Intervals, method: str) -> dict[str, Any]:
+        (lower, upper), confidence = intervals.sharp or (None, None), intervals.confidence
         return {
-            "sharp": {"lower": lower, "upper": upper, "feasible": finding.sharp is not None},
+            "sharp": {"lower": lower, "upper": upper, "feasible": intervals.sharp is not None},
             "confidence": {
                 "lower": confidence.lower,
                 "upper": confidence.upper,
@@ -173,19 +173,19 @@ class TrialReport:
             rows += f" Rows dropped for a missing value: {trial.missing}." * bool(trial.unassigned or not missing.any())
             rows += f" Rows of other arms left out: {others}." * bool(others)
         lines = [rows, f"Query: {self.question(comparison)}.", ""]
-        observed = [*self._intervals(comparison.observed, self.method()), *self.notes(comparison)]
+        observed = [*self._interval_lines(comparison.observed, self.method()), *self.notes(comparison)]
         if not comparison.worst_case:
             return "\n".join(lines + observed)
-        widest = self._intervals(comparison.worst_case, self.method(worst_case=True))
+        widest = self._interval_lines(comparison.worst_case, self.method(worst_case=True))
         lines.append("Whatever the missing outcomes were (no assumption):")
         lines += [f"  {line}" for line in (*widest, *self.notes(comparison, worst_case=True))]
         lines.append("With the missing outcomes dropped (assumes that they are missing completely at random):")
         return "\n".join(lines + [f"  {line}" for line in observed])
 
-    def _intervals(self, finding: Finding, method: str) -> list[str]:
-        adjusted, confidence = self.analysis.trial.covariates is not None, finding.confidence
+    def _interval_lines(self, intervals: Intervals, method: str) -> list[str]:
+        adjusted, confidence = self.analysis.trial.covariates is not None, intervals.confidence
         lines = [
-            f"Sharp interval{' without covariates' * adjusted}, taking the sample as exact: {_shown(finding.sharp)}"
+            f"Sharp interval{' without covariates' * adjusted}, taking the sample as exact: {_shown(intervals.sharp)}"
         ]
         if adjusted and confidence.estimate:
             lines.append(f"Estimated bounds with covariates: {_shown(confidence.estimate)}")

@@ -24,9 +24,9 @@ from cwtorch.scoring.feed import Feed
 from cwtorch.scoring.interrupts import interruptible
 from cwtorch.scoring.metrics import Metrics
 from cwtorch.scoring.plan import Run
+from cwtorch.scoring.ranks import Ranks, launched
 from cwtorch.scoring.results import Folder, Row, writing
 from cwtorch.scoring.summary import Summary, summarize
-from cwtorch.scoring.team import Team, launched
 from cwtorch.wording import first_few
 
 
@@ -69,13 +69,13 @@ def score(
             run needs; or a metric's network cannot be loaded. `out` is left as it was.
     """
     feed = Feed(pairs, auditor, version, free=free)
-    with launched(Path(out), shard) as team:
+    with launched(Path(out), shard) as ranks:
         options: dict[str, Any] = {"device": device, "workers": workers, "part_size": part_size}
-        return score_in_team(team, feed, Path(out), metrics=metrics, restart=restart, progress=progress, **options)
+        return score_on_ranks(ranks, feed, Path(out), metrics=metrics, restart=restart, progress=progress, **options)
 
 
-def score_in_team(
-    team: Team,
+def score_on_ranks(
+    ranks: Ranks,
     feed: Feed,
     out: Path,
     *,
@@ -87,20 +87,20 @@ def score_in_team(
     progress: bool = True,
     worded: Callable[[str], str] = str,
 ) -> Summary:
-    """`score`, for a caller that needs to know afterwards whether it leads the team.
+    """`score`, for a caller that needs to know afterwards whether it leads the other ranks.
 
     Args:
         worded: rewrites each row's error for those who will read it.
     """
-    chosen, show = stream.chosen_device(device), progress and team.rank == 0
+    chosen, show = stream.chosen_device(device), progress and ranks.rank == 0
     workers = None if workers is None else whole_number("workers", workers, 0)  # before a restart discards anything
     measured = Metrics(metrics, chosen)
-    run = _planned(feed, out, measured.names, part_size=part_size, processes=team.size, device=chosen)
-    finished: list[int] = team.once(lambda: begin(out, run, feed.auditor, restart))
+    run = _planned(feed, out, measured.names, part_size=part_size, processes=ranks.size, device=chosen)
+    finished: list[int] = ranks.once(lambda: begin(out, run, feed.auditor, restart))
     written: list[int] = []
 
     def in_shares(parts: list[int], shares: list[int]) -> list[int]:
-        return sorted(part for share in shares for part in parts[share :: team.size])
+        return sorted(part for share in shares for part in parts[share :: ranks.size])
 
     def check(shares: list[int]) -> None:
         _check_unchanged(same_run(out, run), feed, in_shares(finished, shares), show)
@@ -109,8 +109,8 @@ def score_in_team(
         folder = Folder(out)
         mine = in_shares(sorted(set(folder.parts) - set(finished)), shares)
         mine = [part for part in mine if not folder.file(part).exists()]  # a task that died may have begun this share
-        title = "Auditing" if team.size == 1 else f"Auditing ({len(shares)} of {team.size} shares)"
-        done = folder.pairs_in(finished) if team.size == 1 else 0
+        title = "Auditing" if ranks.size == 1 else f"Auditing ({len(shares)} of {ranks.size} shares)"
+        done = folder.pairs_in(finished) if ranks.size == 1 else 0
         with stream.progress_bar(show, title, done + folder.pairs_in(mine), done) as bar:
             _audit(
                 folder, feed, mine, metrics=measured, device=chosen, workers=workers, worded=worded, advance=bar.advance
@@ -123,7 +123,7 @@ def score_in_team(
             with writing(out / RUN_FILE) as draft:  # the images have moved, or other files have come or gone
                 draft.write_text(current.text(), encoding="utf-8")
 
-    team.divide(check, audit)
+    ranks.divide(check, audit)
     if feed.files is None and len(written) < len((folder := Folder(out)).parts):  # other processes wrote ids too
         ids: set[str] = set()
         for part in folder.parts:

@@ -23,8 +23,8 @@ from cwtorch.scoring import pipeline
 from cwtorch.scoring.batches import StackedPairs, audit_rows, stacked
 from cwtorch.scoring.feed import Feed, Pair
 from cwtorch.scoring.metrics import Metrics
+from cwtorch.scoring.ranks import local_rank, local_size
 from cwtorch.scoring.results import Row
-from cwtorch.scoring.team import local_rank, local_size
 
 STRIP = 512
 """The most consecutive pairs that one worker takes at a time."""

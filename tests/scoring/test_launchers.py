@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cwtorch as cw
-from cwtorch.scoring import read_results, score, team
+from cwtorch.scoring import ranks, read_results, score
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 PAIRS = 12
@@ -87,7 +87,7 @@ def test_tasks_share_the_work_and_each_call_restarts_once(launch, scoring, tmp_p
     "more", [{}, {"SLURM_STEP_ID": "4294967290"}, {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}]
 )
 def test_one_task_in_a_larger_allocation_does_everything_without_waiting(launch, scoring, tmp_path, monkeypatch, more):
-    monkeypatch.setattr(team, "PATIENCE", 1e6)
+    monkeypatch.setattr(ranks, "PATIENCE", 1e6)
     pairs = Logged(tmp_path / "log")
     assert launch(lambda: scoring(pairs), [{"SLURM_PROCID": "0", "SLURM_NTASKS": "4", **more}]) == [0]
     assert pairs.readers() == [(index, 0) for index in range(1, PAIRS)]
@@ -95,18 +95,18 @@ def test_one_task_in_a_larger_allocation_does_everything_without_waiting(launch,
 
 @pytest.mark.parametrize("dies", [0, 2])
 def test_the_others_finish_for_a_task_that_dies(launch, scoring, tmp_path, monkeypatch, dies):
-    monkeypatch.setattr(team, "PATIENCE", 1e6)
+    monkeypatch.setattr(ranks, "PATIENCE", 1e6)
     codes = launch(lambda: scoring(Logged(tmp_path / "log", str(dies))), map(step, range(3)))
     assert codes == [-signal.SIGKILL * (task == dies) for task in range(3)]
 
 
 def test_a_task_finishes_for_those_that_never_come(launch, scoring, tmp_path, monkeypatch):
-    monkeypatch.setattr(team, "PATIENCE", 0.1)
+    monkeypatch.setattr(ranks, "PATIENCE", 0.1)
     assert launch(lambda: scoring(Logged(tmp_path / "log")), [step(1)]) == [0]
 
 
 def test_a_refusal_ends_every_task(launch, scoring, auditor, tmp_path, monkeypatch):
-    monkeypatch.setattr(team, "PATIENCE", 1e6)
+    monkeypatch.setattr(ranks, "PATIENCE", 1e6)
     score([(torch.rand(3, 8, 8),) * 2], auditor, tmp_path / "out")
     assert launch(lambda: scoring(Logged(tmp_path / "log")), map(step, range(3))) == [2, 2, 2]
     assert len(read_results(tmp_path / "out")) == 1
@@ -124,12 +124,12 @@ def test_unrelated_processes_may_begin_one_folder_together(launch, scoring, tmp_
     assert launch(lambda: scoring(Logged(tmp_path / "log")), [step(0, 1)] * 3) == [0, 0, 0]
 
 
-def torchrun(ranks, local_size):
+def torchrun(numbers, local_size):
     """Environments like those of `step`, with torchrun's variables above them."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(local_size), **address}
-    return [{**step(rank, 5), **shared, "RANK": str(rank)} for rank in ranks]
+    return [{**step(rank, 5), **shared, "RANK": str(rank)} for rank in numbers]
 
 
 def test_torchrun_across_hosts_shares_the_work_without_locks(launch, scoring, tmp_path):
@@ -141,9 +141,9 @@ def test_torchrun_across_hosts_shares_the_work_without_locks(launch, scoring, tm
 
 @pytest.mark.parametrize(("local_size", "code"), [(2, 0), (1, 2)])
 def test_a_call_on_rank_0_alone_does_not_hang(launch, scoring, tmp_path, monkeypatch, local_size, code):
-    monkeypatch.setattr(team, "PATIENCE", 0.1)
-    monkeypatch.setattr(team, "STORE_PATIENCE", 0.1)
-    monkeypatch.setattr(team, "_store", torch.distributed.HashStore)
+    monkeypatch.setattr(ranks, "PATIENCE", 0.1)
+    monkeypatch.setattr(ranks, "STORE_PATIENCE", 0.1)
+    monkeypatch.setattr(ranks, "_store", torch.distributed.HashStore)
     assert launch(lambda: scoring(Logged(tmp_path / "log")), torchrun([0], local_size)) == [code]
 
 

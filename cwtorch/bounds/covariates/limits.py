@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cwtorch.bounds.calibration import bounded_mean
-from cwtorch.bounds.covariates.sample import Sample
+from cwtorch.bounds.covariates.sample import StudySample
 from cwtorch.bounds.inputs import Floats
 
 # Set by simulation where the bounds sit at a kink, which is where folds depend on each other most.
@@ -43,7 +43,7 @@ def instability(potentials: Floats, others: Floats, laws: Floats, chances: Float
 
 
 def asymptotic_limit(
-    sample: Sample, scores: Floats, *, worst: Floats, added_variance: Floats, chances: Floats, tail: float
+    sample: StudySample, scores: Floats, *, worst: Floats, added_variance: Floats, chances: Floats, tail: float
 ) -> Limit:
     """Student's limit over the clusters, lowered where the scores are skewed or a bad one may be unseen.
 
@@ -67,7 +67,7 @@ def asymptotic_limit(
     return Limit(mean, error, mean - float(max(margin, unseen, 0)))
 
 
-def finite_sample_limit(sample: Sample, scores: Floats, *, floor: float, tail: float) -> Limit:
+def finite_sample_limit(sample: StudySample, scores: Floats, *, floor: float, tail: float) -> Limit:
     """A limit by betting, if each cluster's weighted total, over the mean cluster's weight, is at least `floor`."""
     mean, influences = _mean_and_influences(sample, scores)
     surplus = (sample.totals(scores) / sample.totals(1).mean() - floor).clip(min=0)
@@ -76,7 +76,7 @@ def finite_sample_limit(sample: Sample, scores: Floats, *, floor: float, tail: f
     return Limit(mean, math.sqrt(influences @ influences), floor + scale * bounded_mean(surplus / scale, tail)[0])
 
 
-def _mean_and_influences(sample: Sample, scores: Floats) -> tuple[float, Floats]:
+def _mean_and_influences(sample: StudySample, scores: Floats) -> tuple[float, Floats]:
     """The weighted mean of `scores`, and (G,) each cluster's part in its error."""
     mean, count = float(np.average(scores, weights=sample.weights)), sample.cluster_count
     return mean, sample.totals(scores - mean) / len(scores) * math.sqrt(count / (count - 1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from cwtorch import states as labelled
 from cwtorch.bounds import inputs
-from cwtorch.bounds.covariates.sample import Sample, Split
+from cwtorch.bounds.covariates.sample import Split, StudySample
 from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.errors import InputError
 
@@ -52,15 +52,15 @@ class Learner:
                 "such as scikit-learn's LogisticRegression(), or None."
             )
 
-    def outcome_laws(self, sample: Sample, splits: list[Split], states: int, rng: np.random.Generator) -> Floats:
+    def outcome_laws(self, sample: StudySample, splits: list[Split], states: int, rng: np.random.Generator) -> Floats:
         """(N,2,K) each unit's law in both arms, with no zero. It is uniform for a unit that no split tests."""
         return self._laws(sample, splits, _Task(sample.outcome, states, sample.arm, 2), rng)
 
-    def arm_chances(self, sample: Sample, splits: list[Split], rng: np.random.Generator) -> Floats:
+    def arm_chances(self, sample: StudySample, splits: list[Split], rng: np.random.Generator) -> Floats:
         """(N,2) each unit's chance of being in each arm, with no zero."""
         return self._laws(sample, splits, _Task(sample.arm, 2, np.zeros_like(sample.arm), 1), rng)[:, 0]
 
-    def _laws(self, sample: Sample, splits: list[Split], task: _Task, rng: np.random.Generator) -> Floats:
+    def _laws(self, sample: StudySample, splits: list[Split], task: _Task, rng: np.random.Generator) -> Floats:
         laws = np.full((len(task.arm), task.arms, task.states), 1 / task.states)
         for split, own in zip(splits, rng.spawn(len(splits)), strict=True):
             default = self.model is None or len(split.train) < self.least_rows
@@ -70,7 +70,7 @@ class Learner:
             laws[split.test] = (units * found + 0.5 / task.states) / (units + 0.5)
         return laws
 
-    def _by_default(self, sample: Sample, split: Split, task: _Task, rng: np.random.Generator) -> Floats:
+    def _by_default(self, sample: StudySample, split: Split, task: _Task, rng: np.random.Generator) -> Floats:
         from cwtorch.bounds.covariates.default_model import predict_laws
 
         train, test = split
@@ -88,7 +88,7 @@ class Learner:
         arm = task.arm[train] if task.arms > 1 else None
         return predict_laws(x, task.target[train], arm, sample.weights[train], sample.clusters[train], task.states, rng)
 
-    def _by_classifier(self, sample: Sample, split: Split, task: _Task, rng: np.random.Generator) -> Floats:
+    def _by_classifier(self, sample: StudySample, split: Split, task: _Task, rng: np.random.Generator) -> Floats:
         """One fit for each arm that shows several states."""
         train, test = split
         laws = np.tile(_shares(sample, train, task), (len(test), 1, 1))
@@ -123,14 +123,14 @@ class Learner:
         return np.asarray(laws / laws.sum(1, keepdims=True))
 
 
-def _shares(sample: Sample, train: Ints, task: _Task) -> Floats:
+def _shares(sample: StudySample, train: Ints, task: _Task) -> Floats:
     """(A,K) the weighted shares of the states in each arm."""
     cells = task.arm[train] * task.states + task.target[train]
     counts = np.bincount(cells, sample.weights[train], task.arms * task.states).reshape(task.arms, -1) + 1e-300
     return np.asarray(counts / counts.sum(1, keepdims=True))
 
 
-def _as_given(sample: Sample, units: Ints) -> Any:
+def _as_given(sample: StudySample, units: Ints) -> Any:
     return None if sample.given is None else _take(sample.given, sample.rows[units])
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cwtorch import states as labelled
 from cwtorch.bounds import inputs
-from cwtorch.bounds.covariates.table import Table, label_codes, read_table
+from cwtorch.bounds.covariates.table import Covariates, label_codes, read_covariates
 from cwtorch.bounds.inputs import Floats, Ints
 from cwtorch.bounds.relation import Relation
 from cwtorch.checks import whole_number
@@ -28,7 +28,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class StudySample:
     """N units, none of weight 0.
 
     Attributes:
@@ -41,7 +41,7 @@ class Sample:
 
     arm: Ints
     outcome: Ints
-    table: Table
+    table: Covariates
     given: Any
     rows: Ints
     propensity: Floats | None
@@ -89,7 +89,7 @@ def declared_states(outcome: Any, payoff: Any, relation: Any, states: Any) -> tu
     return (len(values.categories),) * 2 if getattr(values, "ordered", False) else None
 
 
-def read_sample(shape: tuple[int, int] | None, **columns: Any) -> Sample:
+def read_sample(shape: tuple[int, int] | None, **columns: Any) -> StudySample:
     """Check the arguments of `covariate_bounds` that have an entry for each unit. pandas objects pair by index."""
     treatment, outcome, covariates, propensity, clusters, weights = labelled.same_rows(columns)
     arm = inputs.array("treatment", treatment)
@@ -112,12 +112,12 @@ def read_sample(shape: tuple[int, int] | None, **columns: Any) -> Sample:
         if (found := len(np.unique(codes[arm[rows] == side]))) < 2:
             kind = "units" if clusters is None else "clusters"
             raise InputError(f"the number of {kind} in the {name} arm is {found}. Each arm needs at least 2.")
-    table = read_table(covariates, count)
+    table = read_covariates(covariates, count)
     weights = weights[rows] / weights.max()
-    return Sample(
+    return StudySample(
         arm=arm[rows],
         outcome=_outcome(outcome, arm, shape)[rows],
-        table=table if len(rows) == count else Table(table.numbers[rows], table.codes[rows]),
+        table=table if len(rows) == count else Covariates(table.numbers[rows], table.codes[rows]),
         given=covariates,
         rows=rows,
         propensity=propensity,

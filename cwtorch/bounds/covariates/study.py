@@ -10,7 +10,7 @@ from cwtorch.bounds.covariates import limits
 from cwtorch.bounds.covariates.limits import Limit
 from cwtorch.bounds.covariates.models import Learner
 from cwtorch.bounds.covariates.potentials import nearest_feasible, steady_potentials
-from cwtorch.bounds.covariates.sample import Sample, Split
+from cwtorch.bounds.covariates.sample import Split, StudySample
 from cwtorch.bounds.inputs import Flags, Floats, Ints
 
 PRICES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -50,7 +50,7 @@ class Study(ABC):
         chances: (N,2) of being in each arm.
     """
 
-    sample: Sample
+    sample: StudySample
     splits: list[Split]
     laws: Floats
     chances: Floats
@@ -85,7 +85,7 @@ class CrossFitted(Study):
     """
 
     def __init__(
-        self, sample: Sample, states: int, model: Learner, propensity_model: Learner, rng: np.random.Generator
+        self, sample: StudySample, states: int, model: Learner, propensity_model: Learner, rng: np.random.Generator
     ) -> None:
         # The luck of the folds matters most in a small study, where repeats also cost least.
         repeats = 2 if len(sample.arm) > 10_000 else min(max(24_000 // (len(sample.arm) * states**2), 3), 12)
@@ -140,7 +140,7 @@ class CrossFitted(Study):
 class Sequential(Study):
     """Each block is predicted from those before it. With known propensities, the guarantee holds at any size."""
 
-    def __init__(self, sample: Sample, states: int, model: Learner, rng: np.random.Generator) -> None:
+    def __init__(self, sample: StudySample, states: int, model: Learner, rng: np.random.Generator) -> None:
         assert sample.propensity is not None
         self.sample, self.splits = sample, sample.sequence(rng)
         self.laws = model.outcome_laws(sample, self.splits, states, rng)

@@ -17,7 +17,7 @@ LEAST_LEVEL_COUNT = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Covariates:
     """N rows of covariates.
 
     Attributes:
@@ -44,15 +44,15 @@ class Table:
         return np.concatenate(parts, axis=1, dtype=np.float64)
 
 
-def read_table(covariates: Any, rows: int) -> Table:
+def read_covariates(covariates: Any, rows: int) -> Covariates:
     """A DataFrame, a Series, an array (N,...) whose other dimensions are flattened, or None."""
     if covariates is None:
-        return Table(np.zeros((rows, 0)), np.zeros((rows, 0), np.int64))
+        return Covariates(np.zeros((rows, 0)), np.zeros((rows, 0), np.int64))
     if states.is_pandas(covariates) or (isinstance(covariates, np.ndarray) and covariates.dtype.kind in "OUS"):
         table = _from_frame(covariates)
     else:
         numbers = np.atleast_1d(inputs.array("covariates", covariates)).astype(np.float64, copy=False)
-        table = Table(numbers.reshape(len(numbers), numbers[:1].size), np.zeros((len(numbers), 0), np.int64))
+        table = Covariates(numbers.reshape(len(numbers), numbers[:1].size), np.zeros((len(numbers), 0), np.int64))
     if len(table.numbers) != rows:
         raise InputError(f"covariates has {len(table.numbers)} rows and treatment {rows}. Pass one row for each unit.")
     remedy = "Pass finite numbers, and NaN for a missing one."
@@ -70,7 +70,7 @@ def label_codes(name: str, labels: Any) -> Ints:
         raise InputError(f"{name} does not hold one label for each unit ({error}).") from error
 
 
-def _from_frame(covariates: Any) -> Table:
+def _from_frame(covariates: Any) -> Covariates:
     import pandas as pd
 
     frame, numbers, codes = pd.DataFrame(covariates), [], []
@@ -81,7 +81,7 @@ def _from_frame(covariates: Any) -> Table:
         # A column of numerals may hold a few words, such as "n/a", so each cell is a number or a label by itself.
         if (labels := np.isnan(values) & column.notna().to_numpy()).any():
             codes.append(np.where(labels, label_codes(f"the covariate {name!r}", column), -1))
-    return Table(
+    return Covariates(
         np.array(numbers, np.float64).reshape(len(numbers), len(frame)).T,
         np.array(codes, np.int64).reshape(len(codes), len(frame)).T,
     )

@@ -64,8 +64,8 @@ def local_size() -> int:
     return -(-(_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1) // (_number("SLURM_STEP_NUM_NODES") or 1))
 
 
-class Team:
-    """One process alone, and the calls that every member of a larger team makes, in this order."""
+class Ranks:
+    """One process alone, and the calls that each of several ranks makes, in this order."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -83,8 +83,8 @@ class Team:
 
 
 @contextmanager
-def launched(folder: Path, shard: bool = True) -> Iterator[Team]:
-    """The team that the environment describes, for a run in `folder`."""
+def launched(folder: Path, shard: bool = True) -> Iterator[Ranks]:
+    """The processes that the environment describes, for a run in `folder`."""
     rank, size, variable = 0, 1, ""
     for names in _RANKS if shard else ():
         own, total = (_number(name) for name in names)
@@ -93,21 +93,21 @@ def launched(folder: Path, shard: bool = True) -> Iterator[Team]:
             break
     is_torchrun = variable == "RANK" and "TORCHELASTIC_RUN_ID" in os.environ
     if size <= 1:
-        yield Team()
+        yield Ranks()
     elif rank >= size:
         raise InputError(f"{variable} is {rank}, but the launcher has only {size} processes. Mend the environment.")
     elif is_torchrun and _number("LOCAL_WORLD_SIZE") != size:  # on some file systems, locks hold within a host only
-        yield _StoreTeam(rank, size)
+        yield _StoreRanks(rank, size)
     else:
         # A batch script is itself task 0 of SLURM_NTASKS, though Slurm has started no other.
         expects_others = variable != "SLURM_PROCID" or rank > 0 or _in_slurm_step()
         with _lock_file(folder) as file:
             if _has_locks(file):
-                yield _LockTeam(rank, size, file, PATIENCE if expects_others else 0.0)
+                yield _LockRanks(rank, size, file, PATIENCE if expects_others else 0.0)
             elif is_torchrun:
-                yield _StoreTeam(rank, size)
+                yield _StoreRanks(rank, size)
             elif not expects_others:
-                yield Team()
+                yield Ranks()
             else:
                 raise InputError(
                     f"{size} tasks cannot share {folder}, whose file system has no locks. Use another folder, start "
@@ -134,7 +134,7 @@ def _store() -> Any:
     return distributed.PrefixStore(f"cwtorch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-class _StoreTeam(Team):
+class _StoreRanks(Ranks):
     """Ranks meet in torchrun's store. No process group is made, so a program that has its own is not disturbed."""
 
     def once(self, step: Callable[[], Any]) -> Any:
@@ -207,7 +207,7 @@ def _polling() -> Iterator[None]:
         time.sleep(min(0.02 * attempt, 2.0))
 
 
-class _LockTeam(Team):
+class _LockRanks(Ranks):
     """Tasks meet in a lock file in the result folder, which needs no address or port and works under any launcher.
 
     A task locks a share while it works on it, and the system releases the lock if it dies. Each does its own share,

@@ -16,6 +16,6 @@ def parse_relation(text: str, states: int) -> tuple[Relation, str]:
         return Relation.monotone(states, increasing=rises), words
     if match := re.fullmatch(r"band:([0-9]{1,9})", text):
         width = int(match[1])
-        words = f"Treatment moves a unit's outcome by at most {width} level{'s' * (width != 1)}"
+        words = f"Treatment moves a unit's outcome by at most {width} {'level' if width == 1 else 'levels'}"
         return Relation.band(states, width), words
     raise InputError(f"--relation is {text!r}. Pass none, monotone, decreasing, or band:W such as band:1.")

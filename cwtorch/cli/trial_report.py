@@ -64,7 +64,7 @@ class TrialReport:
         if trial.covariates is not None:
             kinds = trial.covariates.dtypes.items()
             names = first_few(
-                [f"{name}{' (categories)' * (kind.kind != 'f')}" for name, kind in kinds], 12, show=printable
+                [str(name) if kind.kind == "f" else f"{name} (categories)" for name, kind in kinds], 12, show=printable
             )
             words.append(f"Treatment cannot change the covariates: {names}.")
         if analysis.by_rows:
@@ -167,11 +167,13 @@ class TrialReport:
         trial, (control, treated) = self.analysis.trial, map(printable, comparison.arms)
         sizes, missing = comparison.counts.sum(1).astype(int), comparison.missing.astype(int)
         rows = f"Units: {sizes[0]} in {control} (control), {sizes[1]} in {treated} (treated)."
-        rows += f" With no outcome: {missing[0]} and {missing[1]} more." * bool(missing.any())
+        if missing.any():
+            rows += f" With no outcome: {missing[0]} and {missing[1]} more."
         if len(self.comparisons) == 1:
-            others = trial.complete - sizes.sum()
-            rows += f" Rows dropped for a missing value: {trial.missing}." * bool(trial.unassigned or not missing.any())
-            rows += f" Rows of other arms left out: {others}." * bool(others)
+            if trial.unassigned or not missing.any():
+                rows += f" Rows dropped for a missing value: {trial.missing}."
+            if others := trial.complete - sizes.sum():
+                rows += f" Rows of other arms left out: {others}."
         lines = [rows, f"Query: {self.question(comparison)}.", ""]
         observed = [*self._interval_lines(comparison.observed, self.method()), *self.notes(comparison)]
         if not comparison.worst_case:
@@ -184,9 +186,8 @@ class TrialReport:
 
     def _interval_lines(self, intervals: Intervals, method: str) -> list[str]:
         adjusted, confidence = self.analysis.trial.covariates is not None, intervals.confidence
-        lines = [
-            f"Sharp interval{' without covariates' * adjusted}, taking the sample as exact: {_shown(intervals.sharp)}"
-        ]
+        title = "Sharp interval without covariates" if adjusted else "Sharp interval"
+        lines = [f"{title}, taking the sample as exact: {_shown(intervals.sharp)}"]
         if adjusted and confidence.estimate:
             lines.append(f"Estimated bounds with covariates: {_shown(confidence.estimate)}")
         return [

@@ -19,7 +19,7 @@ from cwtorch.audit.explain.margins import suggested_margin
 from cwtorch.audit.losses import Loss, LossLike, as_loss
 from cwtorch.audit.pairs import GivenPairs, T, are_batches, as_batch, joined, map_batches, one_batch, one_pair
 from cwtorch.audit.roles import Roles
-from cwtorch.audit.settings import MAX_FREE, OPTIONS, RULES, SettingRule, Settings
+from cwtorch.audit.settings import MAX_FREE, MIN_AUDITED, RULES, SettingRule, Settings
 from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import number
 from cwtorch.errors import InputError
@@ -41,9 +41,9 @@ class Auditor(torch.nn.Module):
         loss, value_range, min_support: as in `regional_costs`.
         threshold: the largest grade that is accepted. Set it here, or with `calibrate`.
         free_margin: pixels by which a `free` mask is grown on every side.
-        **options: `min_audited=0.01`: a witness explains nothing unless it is judged on this share of the roles'
-            pixels, and on 32 of them; with 0, one pixel will do. `max_free=0.5`: with `free="find"`, the largest share
-            of the picture that the intended edit may take.
+        min_audited: a witness explains nothing unless it is judged on this share of the roles' pixels, and on 32 of
+            them. With 0, one pixel will do.
+        max_free: with `free="find"`, the largest share of the picture that the intended edit may take.
 
     Attributes:
         action_thresholds: after calibration by action, each action's own threshold. Costs are then in units of
@@ -73,16 +73,15 @@ class Auditor(torch.nn.Module):
         value_range: Range = (0, 1),
         min_support: float = 0.25,
         free_margin: int = 0,
-        **options: Any,
+        *,
+        min_audited: float = MIN_AUDITED,
+        max_free: float = MAX_FREE,
     ) -> None:
         super().__init__()
-        if unknown := [name for name in options if name not in OPTIONS]:
-            raise TypeError(f"Auditor has no option {unknown[0]!r}. It has {', '.join(OPTIONS)}.")
-        for name, value in (Settings._field_defaults | options).items():
-            setattr(self, name, value)
         self.atlas, self.roles, self.exceptions, self.threshold = atlas, roles, exceptions, threshold
         self.loss: Loss = as_loss(loss)
         self.value_range, self.min_support, self.free_margin = value_range, min_support, free_margin
+        self.min_audited, self.max_free = min_audited, max_free
         check_settings(self.settings, self.roles)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,7 +1,7 @@
 """An auditor's choices, frozen, as its evaluators take them.
 
-A new option is one more field of `Settings`. The auditor then takes it as a keyword, checks it whenever it is set,
-and saves it. A file that was saved without it gets the default.
+A new option is a field of `Settings`, and a keyword that `Auditor` assigns. The auditor then checks it whenever it is
+set, and saves it. A file that was saved without it gets the default.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from cwtorch.audit.roles import Roles, checked_roles
 from cwtorch.checks import described, number, whole_number
 from cwtorch.errors import InputError
 
+MIN_AUDITED = 0.01  # below what outpainting or a replaced background leaves
 MAX_FREE = 0.5
 
 
@@ -44,7 +45,7 @@ class Settings(NamedTuple):
     loss: Annotated[Loss, SettingRule(lambda _, value: as_loss(value), calibrated=True)]
     value_range: Annotated[Range, SettingRule(lambda _, value: checked_range(value))]
     min_support: Annotated[float, SettingRule(_share, calibrated=True)]
-    min_audited: Annotated[float, SettingRule(_share)] = 0.01  # below what outpainting or a replaced background leaves
+    min_audited: Annotated[float, SettingRule(_share)] = MIN_AUDITED
     exceptions: Annotated[int, SettingRule(_count, calibrated=True)] = 0
     free_margin: Annotated[int, SettingRule(_count)] = 0
     max_free: Annotated[float, SettingRule(_share)] = MAX_FREE

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import pickle
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import cwtorch as cw
+from cwtorch.audit.settings import OPTIONS, PARTS, Settings
 from cwtorch.io import storage
 from tests.verdicts import assert_same
 
@@ -125,6 +127,11 @@ def test_a_format_1_file_opens_whole():
     assert auditor.min_audited == AUDITOR.min_audited
     source = torch.tensor([[[[1.0, 0, 0, 0], [1, 0, 0, 0]]]])
     assert auditor.costs(source, source).tolist() == [[[0, 0], [1.5, 0]]]
+
+
+def test_every_setting_is_a_keyword_with_the_same_default():
+    assert set(inspect.signature(cw.Auditor).parameters) == {*PARTS, *OPTIONS, "threshold"}
+    assert AUDITOR.settings == Settings(*AUDITOR.settings[: -len(Settings._field_defaults)])
 
 
 def test_a_format_2_file_opens_whole():

@@ -6,6 +6,7 @@ Cells stay text until a caller asks for `numbers`, so `0007` keeps its zeros and
 import csv
 import io
 import json
+import math
 import os
 import re
 import unicodedata
@@ -108,7 +109,8 @@ def numbers(table: pd.DataFrame, name: str) -> NDArray[np.float64]:
     """
     cells = column(table, name)
     present = ~missing(cells)
-    codes, spellings = pd.factorize(cells[present].astype(str))
+    codes, distinct = pd.factorize(cells[present].astype(str))
+    spellings = distinct.tolist()
     readings = {mark: np.array([_number(text, mark) for text in spellings]) for mark in ".,"}
     point, comma = readings["."], readings[","]
 
@@ -144,8 +146,9 @@ def _number(text: str, mark: str) -> float:
     text = unicodedata.normalize("NFKC", text).replace("−", "-").strip()
     if not _SPELLINGS[mark].fullmatch(text):
         return np.nan
-    value = float(re.sub(rf"[^0-9eE+\-{mark}]", "", text).replace(",", "."))
-    return value if np.isfinite(value) else np.nan
+    digits = text.replace(",", "") if mark == "." else text.replace(".", "").replace(",", ".")
+    value = float(digits.replace(" ", "").replace("'", ""))
+    return value if math.isfinite(value) else np.nan
 
 
 def _decimal_marks(table: pd.DataFrame, spellings: Iterable[str]) -> list[str]:
@@ -210,14 +213,14 @@ def _json_lines(path: Path) -> pd.DataFrame:
     return pd.DataFrame(list(records.values()), index=list(records), dtype=str).fillna("")
 
 
-def _rows(text: str, separator: str, strict: bool) -> Iterable[tuple[int, list[str]]]:
-    """Each row that is not blank, with its first line and without its trailing empty cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+def _rows(file: io.StringIO, separator: str, strict: bool) -> Iterable[tuple[int, list[str]]]:
+    """Each row that is not blank, with its first line and without its trailing blank cells. Cells are not stripped."""
+    file.seek(0)
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
     try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            while cells and not cells[-1]:
+        for cells in reader:
+            while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
                 yield line, cells
@@ -227,9 +230,9 @@ def _rows(text: str, separator: str, strict: bool) -> Iterable[tuple[int, list[s
             raise InputError(f"line {line}: {error}. Check the quotation marks there.") from error
 
 
-def _layout(text: str, separator: str, columns: Sequence[str]) -> tuple[tuple[bool, int, int], int]:
+def _layout(file: io.StringIO, separator: str, columns: Sequence[str]) -> tuple[tuple[bool, int, int], int]:
     """How well `separator` fits the first rows (more is better), and which row is then the header."""
-    head = [cells for _, cells in islice(_rows(text, separator, strict=False), _HEAD_ROWS)]
+    head = [cells for _, cells in islice(_rows(file, separator, strict=False), _HEAD_ROWS)]
     if not head:
         return (False, 0, 0), 0
     widths = Counter(len(cells) for cells in head)
@@ -242,24 +245,32 @@ def _layout(text: str, separator: str, columns: Sequence[str]) -> tuple[tuple[bo
 
 
 def _delimited(path: Path, columns: Sequence[str]) -> pd.DataFrame:
-    text = re.sub(r"\Asep=.(?=\n)", "", re.sub(r'(?m)(?<=") +$', "", _text(path)))
-    layouts = {separator: _layout(text, separator, columns) for separator in ",;\t|"}
+    file = io.StringIO(re.sub(r"\Asep=.(?=\n)", "", re.sub(r'(?m)" +$', '"', _text(path))))
+    layouts = {separator: _layout(file, separator, columns) for separator in ",;\t|"}
     separator = max(layouts, key=lambda separator: layouts[separator][0])
+    rows = islice(_rows(file, separator, strict=True), layouts[separator][1], None)
+    lines, cells = [], []  # one flat list: a list for each row would keep the garbage collector busy
     try:
-        rows = dict(islice(_rows(text, separator, strict=True), layouts[separator][1], None))
+        header = [name.strip() for name in next(rows, (0, []))[1]]
+        width = len(header)
+        for line, row in rows:
+            if len(row) > width:
+                raise InputError(
+                    f"line {line}: {len(row)} cells under a header of {width}. "
+                    f"Name every column, and quote cells that hold {separator!r}."
+                )
+            lines.append(line)
+            cells += row
+            if len(row) < width:
+                cells += [""] * (width - len(row))
     except InputError as error:
         raise InputError(f"{path}, {error}") from error
-    if not rows:
+    if not lines:
         return pd.DataFrame()
-    header = rows.pop(next(iter(rows)))
-    for line, cells in rows.items():
-        if len(cells) > len(header):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. "
-                f"Name every column, and quote cells that hold {separator!r}."
-            )
-        cells.extend([""] * (len(header) - len(cells)))
-    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=header, dtype=str)
+    flat = pd.Series(cells, dtype=str).str.strip().array
+    table = pd.DataFrame({place: flat[place::width] for place in range(width)}, np.array(lines)).set_axis(
+        header, axis=1
+    )
     table.attrs["separator"] = separator
     while len(table) > 2 and _ends_with_summary(table):
         table = table.iloc[:-1]

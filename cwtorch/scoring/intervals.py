@@ -105,21 +105,16 @@ def _from_chernoff(hits: int, units: Counter[int]) -> float:
 
     For every λ, P(S ≥ hits) ≤ exp(−λ·hits) Π (1 + p·(exp(λ·size) − 1)), where p is a unit's expected share of hits.
     For a given mean, the product is largest at p = level / size − 1 / (exp(λ·size) − 1), clipped to [0, 1], with one
-    level for all units. The level is raised until the bound reaches `TAIL`.
+    level for all units. A unit's factor then has the logarithm log(level) − start, clipped to [0, λ·size]. Their sum is
+    piecewise linear, which gives the level at which the bound reaches `TAIL`.
     """
-    sizes, numbers = np.array(list(units.items()), float).T
+    sizes, numbers = np.array(sorted(units.items()), float).T
     slopes = np.geomspace(0.5 / math.sqrt(numbers @ sizes**2), 8 / sizes.min(), 128)[:, None]
     inverse = np.exp(-slopes * sizes) / -np.expm1(-slopes * sizes)  # 1 / (exp(λ·size) − 1), without overflow
-
-    def chances(level: np.ndarray) -> np.ndarray:
-        return np.asarray(np.clip(level / sizes - inverse, 0, 1))
-
-    low, high = np.zeros_like(slopes), (sizes * (1 + inverse)).max(1, keepdims=True)
-    for _ in range(_HALVINGS):
-        level = (low + high) / 2
-        with np.errstate(divide="ignore"):
-            p = chances(level)
-            log_product = np.logaddexp(np.log1p(-p), np.log(p) + slopes * sizes) @ numbers
-        is_rare = log_product[:, None] - slopes * hits <= math.log(TAIL)
-        low, high = np.where(is_rare, level, low), np.where(is_rare, high, level)
-    return float((chances(low) @ (numbers * sizes)).max())
+    ends = np.log(sizes * (1 + inverse))
+    knots = np.hstack([(ends - slopes * sizes)[:, ::-1], ends])  # in order: a larger unit starts sooner and ends later
+    unclipped = np.concatenate([numbers[::-1], -numbers[:-1]]).cumsum()  # the units that rise between two knots
+    rises = np.diff(knots) * unclipped
+    climbed = np.clip(slopes * hits + math.log(TAIL) - (rises.cumsum(1) - rises), 0, rises)
+    level = np.exp(knots[:, :1] + (climbed / unclipped).sum(1, keepdims=True))
+    return float((np.clip(level / sizes - inverse, 0, 1) @ (numbers * sizes)).max())

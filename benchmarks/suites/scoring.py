@@ -253,6 +253,7 @@ MIXED = [(300 + 7 * k, 420 - 5 * k) for k in range(DISTINCT)]
 CASES = {
     "folders: 8,000 grey PNG 28²": partial(contest, 8000, [(28, 28)], "L", "png"),
     "folders: 2,000 JPEG 256²": partial(contest, 2000, [(256, 256)], "RGB", "jpg"),
+    "folders: 20,000 JPEG 256²": partial(contest, 20_000, [(256, 256)], "RGB", "jpg"),
     "folders: 600 RGBA PNG 333×251": partial(contest, 600, [(333, 251)], "RGBA", "png"),
     "folders: 300 PNG of 32 sizes, masks": partial(contest, 300, MIXED, "RGB", "png", masks=True),
     "folders: 240 PNG 512²": partial(contest, 240, [(512, 512)], "RGB", "png"),

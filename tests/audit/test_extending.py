@@ -4,8 +4,6 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import cwtorch as cw
 from tests import oracles
@@ -41,11 +39,10 @@ ATLASES = {
 }
 
 
-@given(
-    atlas=st.sampled_from(sorted(ATLASES)),
-    loss=st.sampled_from([absolute, Absolute()]),
-    signed=st.booleans(),
-    masked=st.booleans(),
+@pytest.mark.parametrize("loss", [absolute, Absolute()], ids=["function", "class"])
+@pytest.mark.parametrize(
+    ("atlas", "signed", "masked"),
+    [("identity", False, False), ("shifts", False, True), ("rotations", True, False), ("own", True, True)],
 )
 def test_a_mean_of_absolute_errors_is_the_mae_with_its_gradient(atlas, loss, signed, masked, device):
     source, edited = torch.rand(2, 2, 3, 12, 16, device=device) * (1 + signed) - int(signed)

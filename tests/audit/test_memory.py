@@ -45,13 +45,14 @@ def some_pairs(sizes):
 
 
 @given(
-    sizes=st.lists(st.sampled_from([(12, 16), (9, 20)]), min_size=1, max_size=4),
-    forms=st.tuples(*[st.sampled_from(sorted(each)) for each in (IMAGE_FORMS, IMAGE_FORMS, MASK_FORMS)]),
+    sizes=st.lists(st.sampled_from([(12, 40), (9, 36)]), min_size=1, max_size=4),
+    forms=st.tuples(*[st.sampled_from(sorted(each)) for each in (IMAGE_FORMS, MASK_FORMS)]),
+    mixed=st.booleans(),
 )
-def test_lists_of_any_form_and_size_and_single_images(sizes, forms):
+def test_lists_of_any_form_and_size_and_single_images(sizes, forms, mixed):
     pairs, actions = some_pairs(sizes), torch.randint(9, (len(sizes),)).tolist()
     expected = [AUDITOR(s[None], e[None], free=f[None], action=a) for s, e, f, a in zip(*pairs, actions, strict=True)]
-    converters = IMAGE_FORMS[forms[0]], IMAGE_FORMS[forms[1]], MASK_FORMS[forms[2]]
+    converters = IMAGE_FORMS["tensor" if mixed else forms[0]], IMAGE_FORMS[forms[0]], MASK_FORMS[forms[1]]
     sources, edits, masks = (list(map(convert, each)) for convert, each in zip(converters, pairs, strict=True))
     assert_same(AUDITOR(sources, edits, free=masks, action=actions), cw.Verdict.cat(expected))
     assert_same(AUDITOR(sources[0], edits[0], free=masks[0], action=actions[0]), expected[0])

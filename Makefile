@@ -8,8 +8,9 @@ EXTRAS := backbones codecs lightning pot
 demo: .venv/.user
 	$(BIN)/cwtorch demo
 
+# One thread each, also for NumPy and for the tests' own subprocesses, which would spin on the other worker's core.
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

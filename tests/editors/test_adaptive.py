@@ -121,6 +121,16 @@ def test_a_pairs_result_depends_on_neither_its_batch_nor_its_storage(latent, fre
     assert len(latent(source[:0], edited[:0], free="find")) == 0
 
 
+@pytest.mark.parametrize("low", [0, 1e7])
+def test_float64_pairs_get_the_grades_of_float32_ones_in_a_range_that_float32_cannot_hold_too(latent, fresh, low):
+    source, edited = (each[:2] for each in fresh[:2])
+    auditor = copy.copy(latent)
+    auditor.value_range = low, low + 1
+    verdict = auditor(source.double() + low, edited.double() + low, free="find")
+    assert verdict.grade.dtype == torch.float64
+    torch.testing.assert_close(verdict.grade.float(), latent(source, edited, free="find").grade, rtol=0.01, atol=0)
+
+
 def test_a_calibration_is_refused_for_images_that_it_does_not_serve(latent, fresh):
     for side in (64, 256):
         with pytest.raises(cw.InputError, match="calibrated on images from about 128×128"):

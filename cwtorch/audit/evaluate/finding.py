@@ -23,7 +23,7 @@ class FindingEvaluator(FittedEvaluator):
     def findings(self, batch: PairBatch, check_range: bool) -> Measured:
         detached = batch._replace(source=batch.source.detach(), edited=batch.edited.detach())
         with torch.no_grad():
-            free, too_large, everywhere = self._find(detached)
+            free, too_large, everywhere = self._find(self._narrowed(detached))
         found, flags = self._compared(batch._replace(free=free), check_range)
         found = found._replace(free=free)
         if not check_range:

@@ -20,6 +20,7 @@ from cwtorch.audit.settings import Settings
 from cwtorch.audit.verdict import Verdict, reason_codes
 from cwtorch_kernels.adaptive.reference import POSITION
 from cwtorch_kernels.cells.reference import enlarged
+from cwtorch_kernels.dispatch import recorded, transformed
 from cwtorch_kernels.inputs import Scope
 from cwtorch_kernels.resample.reference import KNOTS
 from cwtorch_kernels.scope.op import weigh_roles
@@ -97,14 +98,14 @@ class FittedEvaluator(RenderedEvaluator):
 
     def _compared(self, batch: PairBatch, check_range: bool) -> tuple[Measured, list[tuple[Reason, Tensor]]]:
         """The findings, and flags (B,) on the pairs that each reason applies to. The first reason counts."""
-        unwarped = self.scope(batch)
-        fit = self._fit(batch, unwarped.keep)
-        scope, groups = self._witnesses(batch, unwarped, fit)
+        unwarped, narrow = self.scope(batch), self._narrowed(batch)
+        fit = self._fit(narrow, unwarped.keep)
+        scope, groups = self._witnesses(narrow, unwarped, fit)
         measures, flags = None, []
         if self.adaptive is None:
-            costs = self.settings.loss.costs(batch.edited, groups, self.settings.value_range)
+            costs = self.settings.loss.costs(narrow.edited, groups, self.settings.value_range)
         else:
-            measures = self.adaptive.measures(batch.edited, groups, self.settings.value_range).to(self.dtype)
+            measures = self.adaptive.measures(narrow.edited, groups, self.settings.value_range).to(self.dtype)
             costs = self.adaptive.excess(measures).amax(3)
             flags.append((Reason.FLAT_SOURCE, is_flat(measures)))
         if fit is not None:
@@ -127,6 +128,17 @@ class FittedEvaluator(RenderedEvaluator):
         for reason, applies in flags:
             reasons = torch.where((reasons == 0) & applies, int(reason), reasons)
         return found._replace(evidence=found.evidence._replace(reasons=reasons, source=None))
+
+    def _narrowed(self, batch: PairBatch) -> PairBatch:
+        """Float64 images as float32, which the kernels need and the fit has anyway, unless a derivative is taken."""
+        if self.dtype != torch.float64 or not isinstance(self.atlas, Aligned):
+            return batch
+        low, high = self.settings.value_range
+        keeps_digits = abs(low) <= 16 * (high - low) and 1e-30 < high - low < 1e30
+        if not keeps_digits or recorded(batch.source, batch.edited) or transformed():
+            return batch
+        source, edited = (each.float() if each.dtype == torch.float64 else each for each in batch[:2])
+        return batch._replace(source=source, edited=edited)
 
     def _fit(self, batch: PairBatch, keep: Tensor | None) -> Alignment | None:
         if not isinstance(self.atlas, Aligned):
@@ -181,6 +193,7 @@ class FittedEvaluator(RenderedEvaluator):
         why = explain_table(costs, verdict, self.settings.exceptions, **details)
         batch = batch if found.free is None else batch._replace(free=found.free)
         scene = self._scene(batch, why.witness, batch.source[0], found.scope)
+        batch = self._narrowed(batch)
         groups = self._witnesses(batch, found.unwarped, found.fit)[1]
         every = ((image, group.scope.keep) for group in groups for image in group.images.unbind(1))
         image, keep = next(islice(every, why.witness, None))

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, pad
 
 RADIUS, SIGMA, C1, C2 = 5, 1.5, 0.01**2, 0.03**2
 _BELL = [math.exp(-((offset / SIGMA) ** 2) / 2) for offset in range(-RADIUS, RADIUS + 1)]
@@ -23,6 +23,8 @@ TAPS = tuple(tap / sum(_BELL) for tap in _BELL)
 
 def blur(images: Tensor) -> Tensor:
     """The Gaussian window over (B,C,H,W), with 0 outside."""
+    if images.is_cpu and images.shape[1] == 1:  # the CPU's convolutions of one channel are up to 30 times slower
+        return _blurred_along(_blurred_along(images, 3), 2)
     channels, offsets = images.shape[1], torch.arange(-RADIUS, RADIUS + 1, device=images.device, dtype=images.dtype)
     taps = ((offsets / SIGMA).square().div(-2).exp() / sum(_BELL)).repeat(channels, 1, 1, 1)
     with torch.autocast(images.device.type, enabled=False):
@@ -30,6 +32,14 @@ def blur(images: Tensor) -> Tensor:
             images.contiguous(memory_format=torch.channels_last), taps, padding=(0, RADIUS), groups=channels
         )
         return conv2d(across, taps.transpose(2, 3), padding=(RADIUS, 0), groups=channels)
+
+
+def _blurred_along(images: Tensor, axis: int) -> Tensor:
+    size, padded = images.shape[axis], pad(images, (0, 0) * (3 - axis) + (RADIUS, RADIUS))
+    total = padded.narrow(axis, 0, size) * TAPS[0]
+    for offset in range(1, len(TAPS)):
+        total.add_(padded.narrow(axis, offset, size), alpha=TAPS[offset])
+    return total
 
 
 def allocate(edited: Tensor, witnesses: Tensor, norms: Tensor, *rest: object) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cwtorch.atlas.base import Range, Witnesses
-from cwtorch_kernels.costs import reference
+from cwtorch_kernels.costs.op import warp_images
 
 
 def scale_of(images: Tensor, value_range: Range) -> tuple[float, float]:
@@ -34,11 +34,11 @@ def images_of(groups: Iterable[Witnesses], value_range: Range) -> Iterator[Tenso
         if warps is None:
             yield source
             continue
-        if not shifts or not (source.is_floating_point() or source.dtype == torch.uint8):
+        if not (source.is_floating_point() or (shifts and source.dtype == torch.uint8)):
             source = shares(source, value_range, warps.dtype) * (high - low) + low
         if shifts:
             for down, right in zip(shifts[::2], shifts[1::2], strict=True):
                 yield _shifted(source, down=down, right=right, low=scale_of(source, value_range)[0])[:, None]
         else:
-            for warp in warps:
-                yield reference.render(source, warp, source.shape[2], source.shape[3], low)[:, None]
+            for warp in warps.split(1):
+                yield warp_images(source, warp, low=low)

@@ -13,7 +13,7 @@ from torch import Tensor
 from cwtorch.atlas.base import Atlas, Callables, Range, Witnesses, as_float
 from cwtorch.checks import names_of, number, whole_number
 from cwtorch.errors import InputError
-from cwtorch_kernels.costs import reference
+from cwtorch_kernels.costs.op import warp_images
 
 Border = Literal["ignore", "fill"]
 MAX_WARPS = 1 << 16
@@ -62,7 +62,7 @@ class Warps(Atlas):
             return super().render(source, value_range)
         source, (height, width) = as_float(source, value_range), source.shape[2:]
         warps = self._in_pixels(height, width, source.device, torch.promote_types(source.dtype, torch.float32))
-        return torch.stack([reference.render(source, warp, height, width, value_range[0]) for warp in warps], 1)
+        return warp_images(source, warps, low=value_range[0])
 
     def known(self, height: int, width: int, device: torch.device) -> Tensor | None:
         if self.border == "fill" or self._still:

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
 
 from cwtorch.atlas.base import Witnesses, as_float
 from cwtorch.audit import images
@@ -139,7 +138,7 @@ def _screened(auditor: Auditor, tile: PairBatch, candidates: Tensor, typical: Te
     evaluator, tile = auditor.prepare(tile.source, tile.edited, action=tile.action, free=tile.free, roles=tile.roles)
     scope, loss = evaluator.scope(tile), evaluator.pixel_loss
     assert loss is not None
-    witnesses = _rendered(evaluator, tile.source).to(candidates.dtype).contiguous()
+    witnesses = evaluator.atlas.render(tile.source, auditor.value_range).to(candidates.dtype).contiguous()
     limits, (sources, count) = _limits(evaluator, tile, scope, auditor.required_threshold()), witnesses.shape[:2]
     if scope.known is not None:  # each warp is judged on pixels of its own, so it goes in as a source of its own
         witnesses, limits, scope = (
@@ -160,36 +159,12 @@ def _screened(auditor: Auditor, tile: PairBatch, candidates: Tensor, typical: Te
         exceptions=auditor.exceptions,
     )
     verdicts = verdicts if len(verdicts) == sources else verdicts.view(sources, count, -1).amax(1)
-    if _warps_of(evaluator, tile.source) is None:
+    if tile.source.dim() == 5:
         return verdicts
-    # Samplers differ in which neighbours a NaN reaches, so the auditor decides such a source.
+    # Rounding can decide which neighbours a NaN reaches under a warp, so the auditor decides such a source.
     return torch.where(
         (tile.source.flatten(1).sum(1, keepdim=True, dtype=candidates.dtype) * 0).isnan(), UNSURE, verdicts
     )
-
-
-def _warps_of(evaluator: Evaluator, source: Tensor) -> Tensor | None:
-    atlas = evaluator.atlas
-    return next(atlas.witnesses(source, evaluator.settings.value_range, evaluator.dtype)).warps if atlas.fused else None
-
-
-def _rendered(evaluator: Evaluator, source: Tensor) -> Tensor:
-    """The witnesses (S,Q,C,H,W), to within rounding. All warps take one call of torch's sampler."""
-    value_range, warps = evaluator.settings.value_range, _warps_of(evaluator, source)
-    if warps is None:
-        return evaluator.atlas.render(source, value_range)
-    (sources, channels, height, width), low = source.shape, value_range[0]
-    y, x = (torch.arange(size, dtype=warps.dtype, device=warps.device) for size in (height, width))
-    by_x, by_y, offset = warps.view(-1, 1, 1, 2, 3).unbind(4)
-    points = torch.addcmul(torch.addcmul(offset + 0.5, by_y, y[:, None, None]), by_x, x[:, None])
-    points = (points * warps.new_tensor([2 / width, 2 / height]) - 1).view(1, -1, width, 2)
-    # The sampler works out a point's weights once for all channels, so several sources go in as the channels of one.
-    together = max(size for size in range(1, 33) if sources % size == 0)
-    planes = as_float(source, value_range).to(warps.dtype).reshape(-1, together * channels, height, width)
-    sampled = grid_sample(planes - low if low else planes, points.expand(len(planes), -1, -1, -1), align_corners=False)
-    if low:  # the sampler fills with 0
-        sampled += low
-    return sampled.view(sources, channels, len(warps), height, width).transpose(1, 2)
 
 
 def _by_warp(scope: Scope, sources: int) -> Scope:

@@ -15,6 +15,7 @@ from cwtorch_kernels.costs.cpu_blocks import ENTRY
 from cwtorch_kernels.costs.cpu_grid import grid_kernel
 from cwtorch_kernels.costs.cpu_questions import Shape
 from cwtorch_kernels.costs.cpu_regions import regions_kernel
+from cwtorch_kernels.costs.cpu_render import warp_images as warp_images
 from cwtorch_kernels.costs.cpu_routes import route, stages
 from cwtorch_kernels.costs.cpu_runs import RUN, Walk
 from cwtorch_kernels.costs.cpu_search import Query, search_kernel

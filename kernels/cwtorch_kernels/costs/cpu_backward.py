@@ -86,7 +86,7 @@ def _spread(form: Form, members: Any, found: Any, listed: int, block: Any, slope
 @inlined
 def _push(to_source: Any, origin: int, row: int, place: Any, pull: Any, lanes: int) -> None:
     """Take `pull` from the four source pixels behind each lane."""
-    _, _, corners, across, down = place
+    _, _, (corners, across, down) = place
     for i in range(4):
         shares = down[i >> 1] * across[i & 1] * pull
         for j in range(lanes if lanes < LANES else LANES):

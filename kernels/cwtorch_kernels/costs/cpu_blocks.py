@@ -167,22 +167,28 @@ def pair_of(form: Form, plan: Plan, tensors: Tensors, b: int, q: int, c: int, ze
 
 
 @inlined
-def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
-    """Where the witness's pixels (y, x), (y, x + 1), ... come from. What a sampler leaves unused is not computed."""
-    (height, width), (images, _, _, row_stride), warp = pair.source_size, pair.witness, pair.warp
-    real = type(warp[0])
+def warp_taps(images: Any, warp: Any, size: Any, row_stride: int, y: Any, x: Any) -> Any:
+    """For the pixels from (y, x) on: the offset of the first of four source pixels, and weights across and down."""
+    (height, width), real = size, type(warp[0])
     u = fma(ramp_like(images, real(x)), warp[0], warp[1] * real(y) + warp[2])
     v = fma(ramp_like(images, real(x)), warp[3], warp[4] * real(y) + warp[5])
     left, top = minimum(maximum(floor(u), 0), width - 2), minimum(maximum(floor(v), 0), height - 2)
     u, v = u - left, v - top
     across = maximum(1 - absolute(u), 0), maximum(1 - absolute(u - 1), 0)
     down = maximum(1 - absolute(v), 0), maximum(1 - absolute(v - 1), 0)
+    return to_int(top) * row_stride + to_int(left), across, down
 
+
+@inlined
+def locate(form: Form, pair: Pair, y: Any, x: Any) -> Any:
+    """Where the witness's pixels (y, x), (y, x + 1), ... come from. What a sampler leaves unused is not computed."""
+    (height, width), (images, _, _, row_stride), warp = pair.source_size, pair.witness, pair.warp
+    taps = warp_taps(images, warp, pair.source_size, row_stride, y, x)
     if form.sampler == SHIFTED:
         y, x = y + int64(warp[5]), x + int64(warp[2])
     columns = ramp_like(images, int32(x))
     inside = (columns >= 0) & (columns < (width if 0 <= y < height else 0))
-    return y * row_stride + x * form.witness_step, inside, to_int(top) * row_stride + to_int(left), across, down
+    return y * row_stride + x * form.witness_step, inside, taps
 
 
 @inlined
@@ -192,10 +198,19 @@ def _blend(first: Any, second: Any, weights: Any) -> Any:
 
 
 @inlined
+def blended(images: Any, at: int, row_stride: int, taps: Any, low: Any, fills: int) -> Any:
+    """The plane at `at` under `warp_taps`. If the warp `fills`, the weight that falls outside goes to `low`."""
+    corner, across, down = taps
+    (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row_stride, corner)
+    value = _blend(_blend(a, b, across), _blend(d, e, across), down)
+    return fma(1 - (across[0] + across[1]) * (down[0] + down[1]), low, value) if fills else value
+
+
+@inlined
 def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int, careful: int) -> Any:
     """The edit's and the witness's values in channel `c`. The value `ahead` further on is asked for meanwhile."""
     (edit, edit_at, edit_channel, edit_row), (images, at, channel, row) = pair.edit, pair.witness
-    (offset, inside, corner, across, down), (gain, bias, low, _) = place, pair.pixel_scale
+    (offset, inside, taps), (gain, bias, low, _) = place, pair.pixel_scale
     edit_at += c * edit_channel + y * edit_row + x * form.edit_step
     ours = fetch(edit, edit_at) if careful else load(edit, edit_at)
     ours = fma(ours, gain, bias) if form.mixed else ours
@@ -205,9 +220,7 @@ def read(form: Form, pair: Pair, c: int, y: int, x: int, place: Any, ahead: int,
             prefetch(images, at + offset + ahead + (c * form.lanes if form.witness_step > 1 else 0))
         theirs = fetch(images, at + offset) if careful or form.sampler == SHIFTED else load(images, at + offset)
         return ours, where(inside, theirs, low) if form.sampler == SHIFTED else theirs
-    (a, b), (d, e) = neighbours(images, at, corner), neighbours(images, at + row, corner)
-    theirs = _blend(_blend(a, b, across), _blend(d, e, across), down)
-    return ours, fma(1 - (across[0] + across[1]) * (down[0] + down[1]), low, theirs) if form.fills else theirs
+    return ours, blended(images, at, row, taps, low, form.fills)
 
 
 @inlined

@@ -26,11 +26,21 @@ def _allocate_gradients(edited: Tensor, witnesses: Tensor, *_: Any, **constants:
     )
 
 
+def _allocate_images(source: Tensor, warps: Tensor, **_: Any) -> Tensor:
+    return warps.new_empty(source.shape[0], warps.shape[0], *source.shape[1:])
+
+
 ROLE_COSTS = Op(reference.role_costs, _allocate_costs)
 REFINE_COSTS = Op(reference.refine_costs, lambda *_, **__: None, mutates=["table"])
 SEARCH_COSTS = Op(reference.search_costs, _allocate_costs)
 WORST_PIXELS = Op(reference.worst_pixels, lambda *tensors, **_: _allocate_costs(*tensors).long())
 COST_GRADIENTS = Op(reference.cost_gradients, _allocate_gradients, fields=Gradients)
+WARP_IMAGES = Op(reference.warp_images, _allocate_images)
+
+
+def warp_images(source: Tensor, warps: Tensor, *, low: float) -> Tensor:
+    """The kernels only go forward, so a source that needs a gradient takes the reference."""
+    return (reference.warp_images if recorded(source) else WARP_IMAGES)(source, warps, low=float(low))
 
 
 def flattened(comparison: Comparison) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -57,6 +57,11 @@ def render(source: Tensor, warp: Tensor, height: int, width: int, low: float) ->
     return blend(corners, low)
 
 
+def warp_images(source: Tensor, warps: Tensor, *, low: float) -> Tensor:
+    """Sources (B,C,H,W) under each of the warps (Q,6), as (B,Q,C,H,W) in the warps' dtype, and `low` outside."""
+    return torch.stack([render(source, warp, source.shape[2], source.shape[3], low) for warp in warps], 1)
+
+
 def known_pixels(rows: Tensor, width: int) -> Tensor:
     """From first and last columns (...,H,2) to flags (...,H,W)."""
     columns = torch.arange(width, device=rows.device, dtype=rows.dtype)

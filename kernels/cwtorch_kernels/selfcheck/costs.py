@@ -194,3 +194,8 @@ def problems(rand: Rand) -> Iterator[Problem]:
         yield Problem(f"kept pixels: margin {margin}", KEEP_PIXELS, (free, covered), {"margin": margin})
     for case in CASES:
         yield from problems_of(case, rand)
+    source = rand(2, 3, 13, 27)
+    source[1, 0, 4, 5] = torch.nan  # which the first warp, a whole-pixel move, must not spread
+    warps = torch.tensor([[1, 0, 2, 0, 1, -1], [0.96, 0.28, -1.3, -0.28, 0.96, 3.1]])
+    yield Problem("warped images", op.WARP_IMAGES, (source, warps), {"low": 0.0})
+    yield Problem("warped images: strided, filled", op.WARP_IMAGES, (source.half().mT, warps.double()), {"low": -1.0})

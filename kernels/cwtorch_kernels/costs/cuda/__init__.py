@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cwtorch_kernels.costs import reference
-from cwtorch_kernels.costs.cuda import backward, bands, boxes, products, table, windows
+from cwtorch_kernels.costs.cuda import backward, bands, boxes, products, render, table, windows
 from cwtorch_kernels.costs.cuda.job import LARGEST_INDEX, LONGEST_SIDE, Data, Job, Plan, describe
 from cwtorch_kernels.launch import Launcher, allocator
 
@@ -102,6 +102,9 @@ def prepare_worst_pixels(*tensors: Any, **constants: Any) -> Launch:
     data = Data(*tensors)
     job = describe(data, loss="max", check_range=False, **constants)
     return _new_table(job, data, boxes.plan(job, may_split=False), torch.int64)
+
+
+prepare_warp_images = _guarded(reference.warp_images, contiguous=[1])(render.prepare)
 
 
 @_guarded(reference.cost_gradients, (*SMALL_TENSORS, 11))

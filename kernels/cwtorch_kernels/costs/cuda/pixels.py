@@ -146,24 +146,42 @@ def _either_side(position: tl.tensor, size: int) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def warp_taps(warp: tl.tensor, height: int, width: int, y: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The row and column of the first of the four source pixels behind (y, x), and their weights in reading order."""
+    row, column = y.to(warp.dtype.element_ty), x.to(warp.dtype.element_ty)
+    u = tl.load(warp) * column + (tl.load(warp + 1) * row + tl.load(warp + 2))
+    v = tl.load(warp + 3) * column + (tl.load(warp + 4) * row + tl.load(warp + 5))
+    i, upper, lower = _either_side(v, height)
+    j, left, right = _either_side(u, width)
+    return i, j, upper * left, upper * right, lower * left, lower * right
+
+
+@triton.jit
+def blended(first: tl.tensor, row_step: int, column_step: int, taps: tl.tuple, LOW: tl.constexpr) -> tl.tensor:
+    """The four pixels from `first` on, under `warp_taps`. The weight that falls outside goes to LOW."""
+    real: tl.constexpr = taps[2].dtype
+    value = tl.zeros_like(taps[2])
+    if LOW != 0:
+        value = (1 - (taps[2] + taps[3] + taps[4] + taps[5])) * tl.full((), LOW, real)
+    for corner in tl.static_range(4):
+        tap = first + corner // 2 * row_step + corner % 2 * column_step
+        value = tl.fma(tl.load(tap, taps[2 + corner] > 0, other=0).to(real), taps[2 + corner], value)
+    return value
+
+
+@triton.jit
 def find_taps(data: Data, sizes: Sizes, FORM: tl.constexpr, q: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tuple:
     """Where witness `q` takes (y, x) from, for all channels: a row, a column, and the weights of the pixels from there.
 
-    A warp has four weights, in reading order; a shift has one. A pixel of weight 0 may be out of bounds.
+    A warp has four weights, and a shift has one. A pixel of weight 0 may be out of bounds.
     """
-    real: tl.constexpr = data.support.dtype.element_ty
     if FORM.witness == "stored":
         return y, x
     elif FORM.witness == "shifted":
         i, j = y + tl.load(data.warps + 6 * q + 5).to(tl.int32), x + tl.load(data.warps + 6 * q + 2).to(tl.int32)
         return i, j, below(i, sizes.source.height) & below(j, sizes.source.width)
     else:
-        warp, row, column = data.warps + 6 * q, y.to(real), x.to(real)
-        u = tl.load(warp) * column + (tl.load(warp + 1) * row + tl.load(warp + 2))
-        v = tl.load(warp + 3) * column + (tl.load(warp + 4) * row + tl.load(warp + 5))
-        i, upper, lower = _either_side(v, sizes.source.height)
-        j, left, right = _either_side(u, sizes.source.width)
-        return i, j, upper * left, upper * right, lower * left, lower * right
+        return warp_taps(data.warps + 6 * q, sizes.source.height, sizes.source.width, y, x)
 
 
 @triton.jit
@@ -192,12 +210,7 @@ def witness_at(
         if FORM.low != 0:
             value = tl.where(taps[2], value, tl.full((), FORM.low, real))
     else:
-        value = tl.zeros_like(taps[2])
-        if FORM.low != 0:
-            value = (1 - (taps[2] + taps[3] + taps[4] + taps[5])) * tl.full((), FORM.low, real)
-        for corner in tl.static_range(4):
-            tap = at + corner // 2 * sizes.images.row + corner % 2 * sizes.images.column
-            value = tl.fma(tl.load(tap, taps[2 + corner] > 0, other=0).to(real), taps[2 + corner], value)
+        value = blended(at, sizes.images.row, sizes.images.column, taps, FORM.low)
     return value
 
 

@@ -14,11 +14,11 @@ import math
 import numpy as np
 
 from cwtorch.bounds.inputs import Flags, Floats, Ints
-from cwtorch_kernels.jit import inlined, kernel
+from cwtorch_kernels.jit import inlined, kernel, run_ranges
 
 _TIE_BREAK = 1e-10  # payoffs of 0 and 1 make many cells tight at once, among which the method could cycle
 _ROUNDING = 1e-13
-_CELLS_PER_CALL = 2_000_000  # Ctrl-C is seen between calls
+_RUN = 128  # units that start from each other's answers; fixed, so that results do not depend on the threads
 _LEVEL = 0.5  # the squares are taken about the middle of the costs, where they are smallest
 
 
@@ -46,10 +46,8 @@ def maximise(cost: Floats, masses: Floats, curvatures: Floats) -> Floats:
     cost = cost - _TIE_BREAK * np.random.default_rng(0).random(cost.shape)
     order = (masses @ np.arange(states)).sum(1).argsort()  # like units in a row, as each starts from the last
     masses, curvatures = (each.reshape(-1, 2 * states)[order] for each in (masses, curvatures))
-    found, step = np.empty_like(masses), max(1, _CELLS_PER_CALL // states**2)
-    for start in range(0, len(found), step):
-        part = slice(start, start + step)
-        _maximise_each(cost, masses[part], curvatures[part], found[part])
+    found, runs = np.empty_like(masses), -(-len(masses) // _RUN)
+    run_ranges(_maximise_runs, runs, 8 * len(masses) * states**3, cost, masses, curvatures, found)
     found[order] = found.copy()
     return np.asarray(found.reshape(-1, 2, states))
 
@@ -104,6 +102,13 @@ def _cut(flows: Floats, tree: Ints, parent: Ints, tight: Flags) -> bool:
     if child >= 0:
         tight[child, parent[child]] = tight[parent[child], child] = False
     return child >= 0
+
+
+@kernel
+def _maximise_runs(start: int, stop: int, cost: Floats, masses: Floats, curvatures: Floats, found: Floats) -> None:
+    for first in range(start * _RUN, stop * _RUN, _RUN):
+        last = first + _RUN
+        _maximise_each(cost, masses[first:last], curvatures[first:last], found[first:last])
 
 
 @kernel

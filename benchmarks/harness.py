@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 PRODUCT = "cwtorch"
+FEWEST_SAMPLES, LONG_SECONDS = 3, 1.5
+"""So that one pause is never the median, each gets this many samples, unless those so far have taken this long."""
 
 
 @dataclass
@@ -99,7 +101,7 @@ def in_kernels(call: Callable[[], object], device: torch.device) -> dict[str, fl
 
 
 def run(name: str, contest: Contest, device: torch.device, seconds: float, *, kernels: bool = False) -> list[dict]:
-    """One row per contestant. Each gets about `seconds` of samples, and at least one."""
+    """One row per contestant. Each gets about `seconds` of samples."""
     calls, ours, peaks, once = contest.calls, None, {}, {}
     for who, call in calls.items():
         once[who], peaks[who], result = measured(call, device)
@@ -114,8 +116,9 @@ def run(name: str, contest: Contest, device: torch.device, seconds: float, *, ke
     samples = {who: [once[who]] if once[who] > seconds else [] for who in calls}
     for turn in (0.25, 0.5, 0.75, 1.0):
         for who, call in calls.items():
-            while sum(samples[who]) < turn * seconds:
-                samples[who].append(timed(call, device)[0])
+            times = samples[who]
+            while sum(times) < turn * seconds or (len(times) < turn * FEWEST_SAMPLES and sum(times) < LONG_SECONDS):
+                times.append(timed(call, device)[0])
 
     rows = []
     for who, times in samples.items():

@@ -37,7 +37,7 @@ def unchanged_random_state() -> Iterator[None]:
 
 
 def _copied(value: Any) -> Any:
-    return internals.map_tensors(lambda tensor: tensor.detach().clone(), value)
+    return value.detach().clone() if isinstance(value, Tensor) else internals.map_tensors(_copied, value)
 
 
 def _is_real_call(inputs: list[Any]) -> bool:
@@ -92,7 +92,7 @@ class Hook:
             return
         if self.calls % self.every == 0:
             # An editor that works in place would otherwise be compared with its own output.
-            self._inputs = _copied((args, kwargs))
+            self._inputs = tuple(map(_copied, args)), {name: _copied(each) for name, each in kwargs.items()}
         self.calls += 1
 
     @_uncompiled

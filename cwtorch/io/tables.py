@@ -27,6 +27,7 @@ from cwtorch.wording import first_few
 _MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>"})
 _SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 _HEAD_ROWS = 100  # searched for the separator and the header
+_BLOCK_CELLS = 8192
 _NUMBER = r"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+)(?:{mark}[0-9]*)?|{mark}[0-9]+)"
 _SPELLINGS = {
     mark: re.compile(_NUMBER.format(mark=re.escape(mark), group=group) + r"(?:[eE][+-]?[0-9]+)?")
@@ -244,33 +245,38 @@ def _layout(file: io.StringIO, separator: str, columns: Sequence[str]) -> tuple[
     return (bool(named), fitting, width), header
 
 
+def _body(rows: Iterable[tuple[int, list[str]]], width: int, separator: str) -> pd.DataFrame:
+    """The rows' stripped cells, by line. They move to Arrow a block at a time, since many Python objects are slow."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    lines, blocks, cells = [], [], []
+    for line, row in rows:
+        if len(row) > width:
+            raise InputError(
+                f"line {line}: {len(row)} cells under a header of {width}. "
+                f"Name every column, and quote cells that hold {separator!r}."
+            )
+        lines.append(line)
+        cells += row if len(row) == width else row + [""] * (width - len(row))
+        if len(cells) >= _BLOCK_CELLS:
+            blocks.append(pa.array(cells, pa.large_string()))
+            cells = []
+    flat = pc.utf8_trim_whitespace(pa.concat_arrays([*blocks, pa.array(cells, pa.large_string())]))
+    columns = [flat.take(np.arange(place, len(flat), width)).to_pandas().array for place in range(width)]
+    return pd.DataFrame(dict(enumerate(columns)), np.array(lines), dtype=str)
+
+
 def _delimited(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     file = io.StringIO(re.sub(r"\Asep=.(?=\n)", "", re.sub(r'(?m)" +$', '"', _text(path))))
     layouts = {separator: _layout(file, separator, columns) for separator in ",;\t|"}
     separator = max(layouts, key=lambda separator: layouts[separator][0])
     rows = islice(_rows(file, separator, strict=True), layouts[separator][1], None)
-    lines, cells = [], []  # one flat list: a list for each row would keep the garbage collector busy
     try:
         header = [name.strip() for name in next(rows, (0, []))[1]]
-        width = len(header)
-        for line, row in rows:
-            if len(row) > width:
-                raise InputError(
-                    f"line {line}: {len(row)} cells under a header of {width}. "
-                    f"Name every column, and quote cells that hold {separator!r}."
-                )
-            lines.append(line)
-            cells += row
-            if len(row) < width:
-                cells += [""] * (width - len(row))
+        table = _body(rows, len(header), separator).set_axis(header, axis=1)
     except InputError as error:
         raise InputError(f"{path}, {error}") from error
-    if not lines:
-        return pd.DataFrame()
-    flat = pd.Series(cells, dtype=str).str.strip().array
-    table = pd.DataFrame({place: flat[place::width] for place in range(width)}, np.array(lines)).set_axis(
-        header, axis=1
-    )
     table.attrs["separator"] = separator
     while len(table) > 2 and _ends_with_summary(table):
         table = table.iloc[:-1]

@@ -40,6 +40,14 @@ def test_every_way_of_saving_gives_one_table(tmp_path, form, columns):
     assert_is_the_plain_table(table)
 
 
+def test_a_long_table_keeps_its_cells_and_their_lines(tmp_path):
+    table = tables.read_table(write(tmp_path, "a,b,c\n" + "".join(f"{k} ,x,{k}\n\n{-k},y\n" for k in range(4000))))
+    assert table.index.tolist() == [3 * k + line for k in range(4000) for line in (2, 4)]
+    assert table.to_numpy().tolist() == [
+        row for k in range(4000) for row in ([f"{k}", "x", f"{k}"], [f"{-k}", "y", ""])
+    ]
+
+
 def test_parquet_and_json_lines(tmp_path):
     arm = pd.Categorical(["None", "b", "b"], ["b", "None"], ordered=True)
     frame = pd.DataFrame({"id": ["007", "008", "009"], "arm": arm, "dose": [1.5, None, 1200.25]})

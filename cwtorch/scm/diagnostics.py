@@ -24,7 +24,7 @@ _PRIORS = ((0.1, 0.01), (3.0, 0.1), (3.0, 3.0))
 
 
 @dataclass(frozen=True)
-class Overlap:
+class ParentOverlap:
     """Which values of one parent occur together with a node's other parents, by a quadratic regression on those.
 
     Attributes:
@@ -38,7 +38,7 @@ class Overlap:
     limits: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, groups: Tensor, parent: int, column: Column, values: Tensor) -> "Overlap":
+    def of(cls, x: Tensor, groups: Tensor, parent: int, column: Column, values: Tensor) -> "ParentOverlap":
         """For encoded rows `x` (n,D), whose columns belong to the parents `groups`, and that parent's values."""
         others = (groups != parent).nonzero()[:, 0]
         sample = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS].to(x.device)
@@ -71,7 +71,7 @@ def _log_odds(features: Tensor, pairs: Tensor, present: Tensor) -> Tensor:
     for linear, quadratic in _PRIORS:
         scales = features.new_tensor([5.0, linear, quadratic])[(pairs > 0).sum(1)]
         factor = Factor(none, none, (features * scales).T, features.new_zeros(len(features)))
-        fit = find_mode(factor, Logistic(), present.long(), none, None)
+        fit = find_mode(factor, Logistic(), present.long(), none)
         fits.append((fit.evidence, fit.weights[0] * scales))
     return max(fits, key=lambda fit: fit[0])[1]
 

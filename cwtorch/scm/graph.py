@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cwtorch.bounds import Relation
 from cwtorch.scm.columns import Column, Levels
-from cwtorch.scm.diagnostics import Overlap, Shares
+from cwtorch.scm.diagnostics import ParentOverlap, Shares
 from cwtorch.scm.mechanisms import Mechanism
 from cwtorch.scm.nodes import Node
 
@@ -20,7 +20,7 @@ class FittedGraph:
     nodes: Mapping[str, Node]
     columns: Mapping[str, Column]
     mechanisms: Mapping[str, Mechanism]
-    overlap: Mapping[tuple[str, str], Overlap]
+    overlap: Mapping[tuple[str, str], ParentOverlap]
     shares: Mapping[tuple[str, str], Shares]
 
     def descendants(self, names: set[str]) -> set[str]:

@@ -20,7 +20,7 @@ from cwtorch.io.outputs import PathLike
 from cwtorch.scm import saving, summaries
 from cwtorch.scm.answers import CausalAnswer
 from cwtorch.scm.columns import Levels, absent
-from cwtorch.scm.diagnostics import Overlap, Shares, fitted_laws
+from cwtorch.scm.diagnostics import ParentOverlap, Shares, fitted_laws
 from cwtorch.scm.graph import FittedGraph, Question
 from cwtorch.scm.mechanisms import Discrete, Mechanism
 from cwtorch.scm.node_answers import NodeAnswer, certain, join, summarise
@@ -97,7 +97,7 @@ class CausalModel:
                     if laws is not None:
                         shares[name, parent] = Shares.of(columns[parent], values[parent], values[name], laws)
                     if len(node.parents) > 1:
-                        overlap[name, parent] = Overlap.of(x, groups, place, columns[parent], values[parent])
+                        overlap[name, parent] = ParentOverlap.of(x, groups, place, columns[parent], values[parent])
         self._fitted = FittedGraph(self.nodes, columns, mechanisms, overlap, shares)
         return self
 

@@ -20,7 +20,9 @@ from cwtorch.io.labels import key, number
 from cwtorch.scm import arguments, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import gaps, kernels, likelihoods
+from cwtorch.scm.gp.given_search import GivenSearch
 from cwtorch.scm.gp.laplace import Laplace
+from cwtorch.scm.gp.named_search import NamedSearch
 from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.gp.search import Search
 from cwtorch.wording import first_few
@@ -120,9 +122,12 @@ class Process(ABC):
         """For encoded rows `x` (n,D), whose columns belong to the parents `groups` (D,)."""
         posteriors = []
         for likelihood, outcomes in self.tasks(column, y):
-            named = isinstance(self.kernel, str)
-            kernel = kernels.named(self.kernel, x.shape[1], len(x)) if named else self._own_kernel(x)
-            search = Search(kernel.to(x.device), likelihood, self.tolerance, self.max_rank, groups if named else None)
+            search: Search
+            if isinstance(self.kernel, str):
+                kernel = kernels.named(self.kernel, x.shape[1], len(x)).to(x.device)
+                search = NamedSearch(kernel, likelihood, self.tolerance, self.max_rank, groups)
+            else:
+                search = GivenSearch(self._own_kernel(x), likelihood, self.tolerance, self.max_rank)
             posteriors.append(self._posterior(search.run(x, outcomes), search, x, groups))
         return self.mechanism(column, posteriors)
 

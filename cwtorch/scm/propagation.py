@@ -17,7 +17,7 @@ from cwtorch.scm.gp.factor import blocks
 from cwtorch.scm.graph import FittedGraph, Question
 from cwtorch.scm.inputs import STRATA, Inputs, Sampler
 from cwtorch.scm.mechanisms import Additive, Discrete
-from cwtorch.scm.ranges import Ranges, Worlds, feasible
+from cwtorch.scm.ranges import CouplingRanges, Worlds, feasible
 from cwtorch.scm.upstream import FreeUpstream, changed_rows
 
 MAX_PATHS = 256
@@ -47,7 +47,7 @@ class NodeDraws:
     x: Tensor
     std: Tensor | None = None
     fitted: Tensor | None = None
-    ranges: Ranges | None = None
+    ranges: CouplingRanges | None = None
     under_relation: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -226,5 +226,5 @@ class _Step:
                 violation += (law[forbidden].sum(0) * self.chance * p[i] * self.before).sum((0, 2))
             sharp &= applied
             extra = {"feasible": feasible(deficiency), "deficiency": deficiency, "violation": violation}
-        result = Ranges(worlds.total(found), sharp, self._mixed(worlds.of_each_draw(relation)), draws.logs)
+        result = CouplingRanges(worlds.total(found), sharp, self._mixed(worlds.of_each_draw(relation)), draws.logs)
         return replace(draws, fitted=p, ranges=result, under_relation=extra)

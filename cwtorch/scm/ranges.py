@@ -18,7 +18,7 @@ _RESOLVED = 1e-6
 
 
 @dataclass(frozen=True)
-class Ranges:
+class CouplingRanges:
     """A discrete node's ranges over couplings, for N rows.
 
     Attributes:

@@ -12,7 +12,7 @@ from cwtorch.errors import InputError
 from cwtorch.io import storage
 from cwtorch.io.outputs import PathLike
 from cwtorch.scm.columns import Column, Levels, Numbers
-from cwtorch.scm.diagnostics import Overlap, Shares
+from cwtorch.scm.diagnostics import ParentOverlap, Shares
 from cwtorch.scm.gp import kernels
 from cwtorch.scm.gp.posterior import Posterior
 from cwtorch.scm.graph import FittedGraph
@@ -110,7 +110,7 @@ def load(path: PathLike, device: torch.device, given: Mapping[str, Any]) -> Fitt
             mechanisms[name] = GumbelMax(posteriors, entry["widening"])
         for p, parent in enumerate(node.parents):
             if state := _part(tensors, f"{k}.overlap.{p}"):
-                overlap[name, parent] = Overlap(**state)
+                overlap[name, parent] = ParentOverlap(**state)
             if state := _part(tensors, f"{k}.shares.{p}"):
                 shares[name, parent] = Shares(**state)
     return FittedGraph(nodes, columns, mechanisms, overlap, shares)

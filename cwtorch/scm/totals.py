@@ -39,7 +39,7 @@ class Totals:
     def __getitem__(self, name: str) -> dict[str, Tensor]:
         """A target's means: `values` (C,S) and `logs` (S,) as in `NodeDraws`.
 
-        A discrete counterfactual has `ends` (2,C,S) and `end_logs` as in `Ranges`, and the same for the factual
+        A discrete counterfactual has `ends` (2,C,S) and `end_logs` as in `CouplingRanges`, and the same for the factual
         level alone as `stay` (S,) and `stay_ends` (2,S).
         """
         return self._means[name]

@@ -95,7 +95,7 @@ class FreeUpstream:
             scope, cells = (scope | parents[name]) - {name}, max(cells, policies * table)
         return _Plan(mediators, enumerated, exact, cells if len(mediators) <= MAX_MEDIATORS else MAX_CELLS + 1)
 
-    def of(self, target: str, facts: Mapping[str, Tensor], do: Mapping[str, Tensor]) -> ranges.Ranges:
+    def of(self, target: str, facts: Mapping[str, Tensor], do: Mapping[str, Tensor]) -> ranges.CouplingRanges:
         plan, observed = self.plans[target], facts[target]
         if plan.cells > MAX_CELLS:
             return self._vacuous(target, facts, do)
@@ -124,7 +124,7 @@ class FreeUpstream:
         ends = values.amax(0).flatten(2, -2).abs().clamp_max(1)
         sharp = torch.stack([freedom.exact for freedom in freedoms.values()]).all(0) & plan.exact
         logs = torch.stack([freedom.logs for freedom in freedoms.values()]).sum(0)
-        return ranges.Ranges(ends[..., 0].permute(2, 1, 0), sharp, ends[..., 1:], logs)
+        return ranges.CouplingRanges(ends[..., 0].permute(2, 1, 0), sharp, ends[..., 1:], logs)
 
     def _freedom(self, name: str, world: dict[str, Tensor], facts: Mapping[str, Tensor], mediator: bool) -> _Freedom:
         inputs = Inputs(self.model, name, [world[parent] for parent in self.model.nodes[name].parents], facts)
@@ -155,13 +155,13 @@ class FreeUpstream:
             values = torch.arange(len(laws), device=laws.device)[:, None].repeat(1, len(observed))
         return _Freedom(limits.unflatten(2, inputs.axes), values, logs, exact)
 
-    def _vacuous(self, target: str, facts: Mapping[str, Tensor], do: Mapping[str, Tensor]) -> ranges.Ranges:
+    def _vacuous(self, target: str, facts: Mapping[str, Tensor], do: Mapping[str, Tensor]) -> ranges.CouplingRanges:
         """From 0 to 1, in each row that the intervention changes."""
         changed = changed_rows(self.model, self.question, target, facts, do)[:, None]
         factual = torch.nn.functional.one_hot(facts[target], self.model.classes(target)).double()
         bounds = torch.stack([factual.where(~changed, 0), factual.where(~changed, 1)], -1)
         ends = bounds.permute(2, 1, 0)[..., None].expand(-1, -1, -1, self.sampler.draws)
-        return ranges.Ranges(bounds, ~changed[:, 0], ends, torch.zeros_like(ends[0, 0]))
+        return ranges.CouplingRanges(bounds, ~changed[:, 0], ends, torch.zeros_like(ends[0, 0]))
 
 
 def changed_rows(

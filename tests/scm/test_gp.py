@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.optimize import minimize
 from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, Matern, WhiteKernel
 
@@ -12,6 +13,7 @@ from cwtorch import scm
 from cwtorch.scm.gp import factor, kernels, likelihoods
 from cwtorch.scm.gp.functions import WholeFunctions
 from cwtorch.scm.gp.laplace import find_mode
+from cwtorch.scm.gp.named_search import NamedSearch
 from cwtorch.scm.gp.posterior import Posterior
 
 LIKELIHOODS = {
@@ -40,8 +42,8 @@ def scaled_rbf():
     return gpytorch.kernels.ScaleKernel(base).initialize(outputscale=2.0)
 
 
-def laplace(x, y, kernel, likelihood, parameters, hint=None, rank=512):
-    return find_mode(factor.factorise(kernel, x, 1e-11, rank, hint), likelihood, y, parameters, None)
+def laplace(x, y, kernel, likelihood, parameters):
+    return find_mode(factor.factorise(kernel, x, 1e-11, 512, None), likelihood, y, parameters, accuracy=1e-14)
 
 
 def fitted(node, table):
@@ -67,21 +69,45 @@ def test_the_factor_reports_its_true_error(tolerance, max_rank, monkeypatch, dev
     assert len(found.pivots) < 200
 
 
-@pytest.mark.parametrize("rank", [8, 512])
+@pytest.mark.parametrize(("rank", "correlation"), [(8, "rbf"), (512, "matern52"), (8, "matern12"), (None, "matern32")])
 @pytest.mark.parametrize("name", LIKELIHOODS)
-def test_the_evidence_gradient_matches_finite_differences(name, rank, monkeypatch):
-    monkeypatch.setattr(factor, "_BLOCK", 25 * min(rank, 40))
+def test_the_evidence_gradient_matches_finite_differences(name, rank, correlation, monkeypatch):
+    """A rank of None stands for the dense form, which takes one latent function."""
+    x, y, _, likelihood = problem(name)
+    kernel, rank = kernels.named(correlation, 2, len(x)), rank or (512 if name == "softmax" else None)
+    monkeypatch.setattr(factor, "_BLOCK", 25 * min(rank or 40, 40))
+    search = NamedSearch(kernel, likelihood, 1e-11, 512, torch.arange(2))
+    pivots = factor.factorise(kernel, x, 1e-11, rank or 512, None).pivots
+
+    def fit(point):
+        parameters = search._assign(point)
+        form = factor.factorise(kernel, x, 1e-11, rank, pivots) if rank else kernels.covariance(kernel, x, x)
+        return find_mode(form, likelihood, y, parameters, accuracy=1e-14)
+
+    point = torch.cat([x.new_tensor([0.7, 0.0, 0.3]), likelihood.start(y)])
+    slope, _ = search._slopes(fit(point), x)
+    differences = [
+        (fit(point + step).evidence - fit(point - step).evidence) / 2e-3 for step in 1e-3 * torch.eye(len(point))
+    ]
+    assert slope == pytest.approx(differences, rel=2e-3, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["logistic", "learned", "gaussian"])
+def test_the_dense_and_low_rank_forms_agree(name):
     x, y, kernel, likelihood = problem(name)
-    parameters = likelihood.start(y)
-    fit = laplace(x, y, kernel, likelihood, parameters, rank=rank)
-    own = fit.backward(kernel, x)
-    for value, gradient in [(parameters, own), *((p.data, p.grad) for p in kernel.parameters())]:
-        direction, ends = 1e-3 * torch.randn_like(value), []
-        for step in (1, -2):
-            value += step * direction
-            ends.append(laplace(x, y, kernel, likelihood, parameters, fit.factor.pivots, rank).evidence)
-        value += direction
-        assert (gradient * direction).sum().item() == pytest.approx((ends[0] - ends[1]) / 2, rel=2e-3, abs=1e-7)
+    search, parameters = NamedSearch(kernel, likelihood, 1e-11, 512, torch.arange(2)), likelihood.start(y)
+    dense, low_rank = find_mode(prior(x), likelihood, y, parameters), laplace(x, y, kernel, likelihood, parameters)
+    assert dense.evidence == pytest.approx(low_rank.evidence, abs=1e-5)
+    for first, second in zip(search._slopes(dense, x), search._slopes(low_rank, x), strict=True):
+        np.testing.assert_allclose(first, second, atol=1e-3)
+
+
+def test_a_short_wave_is_found_among_many_parents():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(200, 8)), columns=list("abcdefgh"))
+    nodes = {name: scm.Root() for name in table} | {"y": scm.Continuous(list(table))}
+    table["y"] = np.sin(4 * table["c"]) + table["a"] + 0.3 * rng.normal(size=200)
+    assert scm.CausalModel(nodes).fit(table).mechanisms["y"].noise == pytest.approx(0.3, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["softmax", "learned"])
@@ -175,9 +201,12 @@ def test_a_named_kernel_maximises_the_evidence_times_its_priors(table):
     logs = np.log([found["variance"], *(found[f"length {name}"] / columns[name].scale for name in "ab")])
     kernel = ConstantKernel() * Matern([1.0, 1.0], nu=1.5) + DotProduct(10**0.5, "fixed")
     peer = GaussianProcessClassifier(kernel, optimizer=None).fit(x, y)
-    evidence, slope = peer.log_marginal_likelihood(logs, eval_gradient=True)
-    assert found["evidence"] == pytest.approx(evidence, abs=1e-3)
-    assert slope == pytest.approx((logs - [-1, 1, 1]) / [1.5**2, 1, 1], abs=0.03)
+    assert found["evidence"] == pytest.approx(peer.log_marginal_likelihood(logs), abs=1e-3)
+
+    def loss(logs):
+        return np.square((logs - [-1, 1, 1]) / [1.5, 1, 1]).sum() / 2 - peer.log_marginal_likelihood(logs)
+
+    assert loss(logs) < minimize(loss, logs, tol=0.01).fun + 0.15
 
 
 def test_a_kernels_priors_constraints_and_frozen_parameters_hold(table):

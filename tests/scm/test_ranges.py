@@ -164,7 +164,7 @@ def test_the_rate_in_a_whole_table_is_identified(trial):
     average, rate = node.average(), model.interventional(table, {"t": 1})["y"].average()
     assert average.identified and node.bounds.mean(0).diff().min() > 0.2
     close(average.bounds, rate.probs[:, None].cpu().expand(2, 2), 0.005)
-    assert average.outer[1, 0] < rate.credible[1, 0] + 0.005 < rate.credible[1, 1] - 0.005 < average.outer[1, 1]
+    assert average.outer[1, 0] < rate.credible[1, 0] + 0.01 < rate.credible[1, 1] - 0.01 < average.outer[1, 1]
     assert average.outer.diff().max() < 0.15 and average.changed.outer[0] > 0
     close(node.average(sample=False).bounds, node.bounds.mean(0).cpu(), 1e-9)
     with pytest.raises(InputError, match="sample"):

@@ -56,13 +56,11 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
         block = covariance(kernel, x[candidates], x[candidates]) - known.T @ known
         # A pivot far below the largest error is wasted, and magnifies rounding in the rows that hold it.
         floor = tolerance / 4 if hint is not None else max(tolerance / 4, worst / 1e3)
-        root, order, kept, _ = dpstrf(block.cpu().numpy(), tol=floor, lower=True)
-        kept, hint = min(kept, max_rank - rank), None
+        root, order = pivoted_cholesky(block, floor)
+        kept, hint = min(root.shape[1], max_rank - rank), None
         if not kept:
             break
-        order = torch.as_tensor(order[:kept] - 1, device=x.device).long()
-        root = torch.as_tensor(root[:kept, :kept], device=x.device).tril()
-        chosen, known = candidates[order], known[:, order]
+        root, chosen, known = root[:kept, :kept], candidates[order[:kept]], known[:, order[:kept]]
         for rows in blocks(len(x), kept):
             cross = covariance(kernel, x[chosen], x[rows]).addmm(known.T, features[:rank, rows], alpha=-1)
             # Solved from the right, a row-major matrix needs no transposed copy.
@@ -72,6 +70,13 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
         pivots = torch.cat([pivots, chosen])
     features = features[: len(pivots)]
     return Factor(pivots, features[:, pivots].T.tril(), features, left.clamp_min(0))
+
+
+def pivoted_cholesky(matrix: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """The columns of the lower root whose pivots pass `floor`, and the order that its rows are in."""
+    root, order, kept, _ = dpstrf(matrix.cpu().numpy(), tol=floor, lower=True)
+    order = torch.as_tensor(order - 1, device=matrix.device).long()
+    return torch.as_tensor(root[:, :kept], device=matrix.device).tril(), order
 
 
 def power(matrices: Tensor, exponent: float, floor: Tensor | float) -> Tensor:

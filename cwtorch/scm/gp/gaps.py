@@ -73,7 +73,7 @@ class VaryingProbit(LearnedProbit):
 
     def information(self, fit: Laplace) -> Tensor:
         """(P,P) the Gauss–Newton curvature of the log likelihood in the parameters, with the function refitted."""
-        count, phi = len(fit.parameters), fit.factor.features
+        count, phi = len(fit.parameters), fit.low_rank.phi
         own, mixed = phi.new_zeros(count, count), phi.new_zeros(count, len(phi))
         for rows in blocks(len(fit.y), count):
             y = fit.y[rows]
@@ -88,7 +88,7 @@ class VaryingProbit(LearnedProbit):
             for_above = above * ends.at_upper * (ends.at_upper + ends.upper) + below * across
             own += for_below @ below.T + for_above @ above.T
             mixed += (for_below + for_above) @ phi[:, rows].T
-        values, axes = torch.linalg.eigh(own - mixed @ torch.cholesky_solve(mixed.T, fit.root))
+        values, axes = torch.linalg.eigh(own - mixed @ torch.cholesky_solve(mixed.T, fit.low_rank.root))
         curvature: Tensor = (axes * values.clamp_min(0)) @ axes.T
         return curvature
 
@@ -133,7 +133,7 @@ def _choose_scales(fit: Laplace, every: VaryingProbit, sets: list[list[int]]) ->
     """(T,) prior deviations, 0 for a term that stays out, by forward selection on the evidence."""
     own, scales = every.classes - 1, every.gap_terms[:, 3].clone()
     curvature = every.information(fit)
-    slope = fit.backward(None, fit.y) + curvature @ fit.parameters  # at parameters of 0
+    slope = fit.gradient(fit.y)[0] + curvature @ fit.parameters  # at parameters of 0
 
     def integrate_out(places: list[int], precision: Tensor) -> None:
         nonlocal curvature, slope
@@ -168,18 +168,19 @@ def _climb(near: Laplace, likelihood: VaryingProbit, parameters: Tensor) -> Lapl
     prior = likelihood.precision(parameters)
 
     def visit(parameters: Tensor, near: Laplace) -> tuple[float, Laplace]:
-        fit = find_mode(near.factor, likelihood, near.y, parameters, near.hint)
+        fit = find_mode(near.low_rank.factor, likelihood, near.y, parameters, near.f, accuracy=1e-5)
         return fit.evidence - float(prior @ parameters.square()) / 2, fit
 
     value, fit = visit(parameters, near)
     for _ in range(30):
-        slope = fit.backward(None, fit.y) - prior * fit.parameters
+        slope = fit.gradient(fit.y)[0] - prior * fit.parameters
         step = torch.linalg.solve(likelihood.information(fit) + prior.diag(), slope)
-        if float(slope @ step) < 1e-3:
-            break
+        is_last = float(slope @ step) < 0.1
         step /= step.abs().max().clamp_min(1)
         trials = (visit(fit.parameters + step / 2**halvings, fit) for halvings in range(6))
         if (better := next((trial for trial in trials if trial[0] > value), None)) is None:
             break
         value, fit = better
+        if is_last:
+            break
     return fit

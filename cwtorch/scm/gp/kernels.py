@@ -18,6 +18,13 @@ NAMED: dict[str, Callable[..., Kernel]] = {
     "matern12": partial(kernels.MaternKernel, nu=0.5),
 }
 
+_MATERN_FALLOFF: dict[float, Callable[[Tensor], Tensor]] = {
+    2.5: lambda r: 5 * (1 + 5**0.5 * r) / (3 + 3 * 5**0.5 * r + 5 * r**2),
+    1.5: lambda r: 3 / (1 + 3**0.5 * r),
+    0.5: lambda r: 1 / r.clamp_min(1e-6),
+}
+"""−k′(r) / (r k(r)) for each ν."""
+
 # A file names classes from these lists alone. Each has the settings that its state leaves out.
 _STOCK = {
     "AdditiveKernel": (),
@@ -58,22 +65,57 @@ class TrendKernel(kernels.ScaleKernel):  # type: ignore[misc]
         first, second = (pad(x.clamp(-_TREND_REACH, _TREND_REACH), (0, 1), value=_INTERCEPT**0.5) for x in (x1, x2))
         if diag:  # each named correlation is 1 between a row and itself
             return torch.add(self.outputscale, (first * second).sum(-1), alpha=self.trend)
-        is_rbf = isinstance(self.base_kernel, kernels.RBFKernel)
-        curve = self._rbf(x1, x2) if is_rbf else super().forward(x1, x2, **options)
-        return ((self.trend * first) @ second.mT).add_(curve)
+        curve = self.curve(x1, x2)
+        if curve.ndim == 2:  # in one pass over the result
+            return curve.addmm_(first, second.T, alpha=self.trend)
+        return torch.add(curve, first @ second.mT, alpha=self.trend)
 
-    def _rbf(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """The exponent comes from one matrix product, which takes a third of GPyTorch's passes over the result."""
-        centre, lengths, scale = x1.mean(-2, keepdim=True), self.base_kernel.lengthscale, self.outputscale.log()
-        a, b = (x1 - centre) / lengths, (x2 - centre) / lengths
+    def scaled(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
+        centre, lengths = x1.mean(-2, keepdim=True), self.base_kernel.lengthscale
+        return (x1 - centre) / lengths, (x2 - centre) / lengths
+
+    def curve(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """The covariance without the trend."""
+        if not isinstance(self.base_kernel, kernels.RBFKernel):
+            return super().forward(x1, x2)  # type: ignore[no-any-return]
+        # The exponent comes from one matrix product, which takes a third of GPyTorch's passes over the result.
+        (a, b), scale = self.scaled(x1, x2), self.outputscale.log()
         left = pad(torch.cat([a, scale - a.square().sum(-1, keepdim=True) / 2], -1), (0, 1), value=1.0)
         right = torch.cat([pad(b, (0, 1), value=1.0), b.square().sum(-1, keepdim=True) / -2], -1)
-        exponent = left @ right.mT
-        exponent.detach().clamp_max_(scale.detach())  # only rounding passes it, so the gradient stays as it is
-        return exponent.exp_()
+        return (left @ right.mT).clamp_max_(scale).exp_()  # only rounding passes the limit
 
 
-def named(name: str, columns: int, rows: int, trend: float = TREND) -> Kernel:
+class Derivatives:
+    """Those of a named kernel between rows (a,D) and (b,D), in the log variance and each column's log length scale.
+
+    A length's derivative is −k′(r) / r times the squared difference in its column. That square expands into
+    products, so no (a,b,D) array is formed.
+    """
+
+    def __init__(self, kernel: TrendKernel, first: Tensor, second: Tensor) -> None:
+        self.a, b = kernel.scaled(first, second)
+        self.powers = torch.cat([torch.ones_like(b[:, :1]), b, b.square()], 1)
+        self.curve = self.falloff = kernel.curve(first, second)
+        if isinstance(kernel.base_kernel, kernels.MaternKernel):
+            self.falloff = self.curve * _MATERN_FALLOFF[kernel.base_kernel.nu](torch.cdist(self.a, b))
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """(L,a,1+D) each derivative times (L,b) vectors."""
+        vectors = vectors[..., None]
+        return self._joined(self.curve @ vectors, self.falloff @ (vectors * self.powers))
+
+    def dot(self, matrix: Tensor) -> Tensor:
+        """(1+D,) each derivative's inner product with an (a,b) matrix."""
+        moments = (self.falloff * matrix) @ self.powers
+        in_variance = moments[:, :1] if self.curve is self.falloff else (self.curve * matrix).sum(1, keepdim=True)
+        return self._joined(in_variance, moments).sum(0)
+
+    def _joined(self, in_variance: Tensor, moments: Tensor) -> Tensor:
+        zeroth, first, second = moments.tensor_split([1, 1 + self.a.shape[1]], -1)
+        return torch.cat([in_variance, self.a * (self.a * zeroth - 2 * first) + second], -1)
+
+
+def named(name: str, columns: int, rows: int, trend: float = TREND) -> TrendKernel:
     """variance × the named correlation, with a length scale for each standardised column, plus the trend.
 
     A few rows can show neither that a function is flat nor that an outcome is certain. The limits on the
@@ -82,18 +124,11 @@ def named(name: str, columns: int, rows: int, trend: float = TREND) -> Kernel:
     lengths = constraints.Interval(1e-2, 1e5, transform=None)
     scales = constraints.Interval(min(1.0, 10 / rows), min(1e4, 10 + rows**2), transform=None)
     base = NAMED[name](ard_num_dims=columns, lengthscale_constraint=lengths)
-    kernel = TrendKernel(base, outputscale_constraint=scales).double()
-    kernel.base_kernel.lengthscale, kernel.outputscale, kernel.trend = 1.0, 2.0, trend
+    kernel = TrendKernel(base, outputscale_constraint=scales).double().requires_grad_(False)
+    kernel.base_kernel.raw_lengthscale.fill_(1.0)
+    kernel.raw_outputscale.fill_(2.0)
+    kernel.trend = trend
     return kernel  # type: ignore[no-any-return]
-
-
-def log_prior(logs: Tensor) -> Tensor:
-    """Of a named kernel's log variance, followed by the log length scale of each parent.
-
-    Without it the evidence often concludes that a parent acts alike on every row, and is too sure of each.
-    """
-    variance, lengths = (logs[0] + 1) / 1.5, logs[1:] - 1
-    return -(variance.square() + lengths.square().sum()) / 2
 
 
 def covariance(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor:
@@ -106,6 +141,8 @@ def covariance(kernel: Kernel, first: Tensor, second: Tensor) -> Tensor:
 
 def variance(kernel: Kernel, x: Tensor) -> Tensor:
     """(n,) for inputs (n,D)."""
+    if isinstance(kernel, TrendKernel):
+        return kernel.forward(x, x, diag=True)
     return kernel(x, diag=True).to_dense()  # type: ignore[no-any-return]
 
 

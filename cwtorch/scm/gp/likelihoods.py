@@ -22,6 +22,7 @@ class Terms(NamedTuple):
 
 class Likelihood(ABC):
     latents = 1
+    is_quadratic = False
     bounds: tuple[float, float] = (-math.inf, math.inf)
     """Of each parameter."""
 
@@ -34,6 +35,10 @@ class Likelihood(ABC):
 
     def start(self, y: Tensor) -> Tensor:
         """(P,) where the search for the parameters begins."""
+        return y.new_zeros(0, dtype=torch.float64)
+
+    def rough_information(self, y: Tensor) -> Tensor:
+        """(P,) roughly the evidence's curvature in each parameter, which sets the length of a search's steps."""
         return y.new_zeros(0, dtype=torch.float64)
 
     def precision(self, parameters: Tensor) -> Tensor | None:
@@ -148,6 +153,11 @@ class LearnedProbit(Probit):
         gaps = cuts.diff().log()
         return torch.cat([gaps[: self.anchor], cuts[self.anchor, None], gaps[self.anchor :]])
 
+    def rough_information(self, y: Tensor) -> Tensor:
+        """A gap is fixed by the rows inside it. The anchor trades with the kernel's intercept, so rows say little."""
+        inside = 1.3 * torch.bincount(y, minlength=self.classes)[1:-1].double()
+        return torch.cat([inside[: self.anchor], inside.new_tensor([0.1]), inside[self.anchor :]])
+
     def precision(self, parameters: Tensor) -> Tensor:
         """Weak, but enough to keep the cutpoints of a level with no rows finite and apart."""
         precision = torch.full_like(parameters, 2.0**-2)
@@ -158,6 +168,7 @@ class LearnedProbit(Probit):
 class Gaussian(Likelihood):
     """The parameter is the log variance of the noise on a standardised outcome. Laplace's method is exact."""
 
+    is_quadratic = True
     bounds = (math.log(1e-6), math.log(10))
 
     def start(self, y: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cwtorch.scm.gp.factor import blocks, power
+from cwtorch.scm.gp.factor import blocks, pivoted_cholesky, power
 from cwtorch.scm.gp.kernels import Kernel, covariance, variance
 from cwtorch.scm.gp.laplace import Laplace
 from cwtorch.scm.gp.variational import refined
@@ -41,7 +41,7 @@ class Posterior:
 
     Attributes:
         pivots: (m,D) inputs.
-        weights, projection: (L,m) and (L,Lm,m).
+        weights, projection: (L,m) and (L,R,m), with R ≤ Lm.
         parameters: (P,) of the likelihood. If they are uncertain Q = P, and else Q = 0: Q standard normals move
             them through `parameter_loadings` (P,Q), and the weights through `weight_loadings` (L,Q,m).
         evidence: the log marginal likelihood.
@@ -68,24 +68,27 @@ class Posterior:
         loadings, response = x.new_zeros(count, 0), x.new_zeros(count, latents * rank)
         if (prior := laplace.likelihood.precision(fit.parameters)) is not None:
             loadings, response = fit.parameter_posterior(prior)
-        values, axes = torch.linalg.eigh(fit.precision)
-        explained = axes.T * (1 - 1 / values.clamp_min(1)).sqrt()[:, None]  # a root of I − A⁻¹
+        # A root of I − A⁻¹. The rounding in A⁻¹ grows with A.
+        precision = fit.low_rank.precision
+        shrink = torch.eye(len(precision)).to(x) - fit.low_rank.inverse
+        columns, order = pivoted_cholesky(shrink, 1e-15 * float(precision.trace()))
+        explained = columns[order.argsort()].T
 
         def on_pivots(on_features: Tensor) -> Tensor:
             parts = on_features.unflatten(1, (latents, rank)).transpose(0, 1)
-            solved: Tensor = torch.linalg.solve_triangular(fit.factor.root, parts, upper=False, left=False)
+            solved: Tensor = torch.linalg.solve_triangular(fit.low_rank.factor.root, parts, upper=False, left=False)
             return solved.contiguous()
 
         return cls(
             kernel.eval(),
-            x[fit.factor.pivots],
+            x[fit.low_rank.factor.pivots],
             on_pivots(fit.weights.view(1, -1))[:, 0],
             on_pivots(explained),
             fit.parameters,
             loadings,
             on_pivots(loadings.T @ response),
             x.new_tensor(laplace.evidence),
-            fit.factor.left_out.max() / laplace.likelihood.noise(fit.parameters),
+            fit.low_rank.factor.left_out.max() / laplace.likelihood.noise(fit.parameters),
             torch.tensor(fit is not laplace, device=x.device),
             x.new_zeros(0, 4) if gap_terms is None else gap_terms,
         )
@@ -113,7 +116,7 @@ class Posterior:
         return Belief(*(torch.cat(part) for part in zip(*parts, strict=True)))
 
     def _project(self, x: Tensor) -> Tensor:
-        """(B,J,L,1+Q+Lm) the mean, its loadings on the parameters' normals, and the projection."""
+        """(B,J,L,1+Q+R) the mean, its loadings on the parameters' normals, and the projection."""
         flat = x.transpose(0, 1).flatten(0, 1)
         # A factual input repeats for each draw of a mediator, and a set value for each row.
         new = pad((flat[1:] != flat[:-1]).any(-1), (1, 0), value=True)

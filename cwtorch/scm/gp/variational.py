@@ -40,15 +40,17 @@ class _Averaged(Likelihood):
 @torch.no_grad()
 def refined(fit: Laplace) -> Laplace:
     """`fit` itself where its quadratic holds, and otherwise the variational Gaussian for the same kernel."""
+    if fit.likelihood.is_quadratic:
+        return fit
     base, rule = fit.likelihood, _rule(fit.likelihood.latents, fit.f.device)
-    roots = _roots(fit.spread)
-    promised = fit.terms.value.sum() - (fit.spread * fit.terms.curvature).sum() / 2
+    roots = _roots(fit.covariance.spread)
+    promised = fit.terms.value.sum() - (fit.covariance.spread * fit.terms.curvature).sum() / 2
     if promised - _Averaged(base, roots, *rule).terms(fit.f, fit.y, fit.parameters).value.sum() < _SHORTFALL:
         return fit
     step, last = 0.5, torch.zeros_like(roots)
     for _ in range(_MOST_ROUNDS):
-        fit = find_mode(fit.factor, _Averaged(base, roots, *rule), fit.y, fit.parameters, fit.hint)
-        change = _roots(fit.spread) - roots
+        fit = find_mode(fit.low_rank.factor, _Averaged(base, roots, *rule), fit.y, fit.parameters, fit.f)
+        change = _roots(fit.covariance.spread) - roots
         if change.norm() < 0.02 * roots.norm():
             break
         # Undamped, the variances swing to and fro.

@@ -49,8 +49,8 @@ def strata(count: int, draws: int, generator: torch.Generator) -> Tensor:
     return torch.div(order.argsort(0) + offsets, count).clamp(2.0**-53, 1 - 2.0**-53)
 
 
-def estimate(values: Tensor, weights: Tensor, level: float) -> Estimate:
-    """Summarise (...,N,S) values under (N,S) weights that sum to 1.
+def estimate(values: Tensor, weights: Tensor, tails: Tensor) -> Estimate:
+    """Summarise (...,N,S) values under (N,S) weights that sum to 1, with an interval between the (...,N,2) `tails`.
 
     The error is a jackknife over the replicates, so it grows when a few draws carry all the weight.
     """
@@ -62,14 +62,20 @@ def estimate(values: Tensor, weights: Tensor, level: float) -> Estimate:
     masses = weights.unflatten(-1, (REPLICATES, -1)).sum(-1) @ others
     without = sums @ others / masses.clamp_min(1e-300)
     error = (without - without.mean(-1, keepdim=True)).norm(dim=-1) * (1 - 1 / REPLICATES) ** 0.5
-    credible = _quantiles(excess, least, most, weights, level)
+    credible = _quantiles(excess, least, most, weights, tails)
     return Estimate(least[..., 0] + span[..., 0] * sums.sum(-1), span[..., 0] * error, credible)
 
 
 def interval(values: Tensor, weights: Tensor, level: float) -> Tensor:
     """(...,2) the equal-tailed interval of (...,S) values, under weights that sum to 1."""
     least, most = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    return _quantiles((values - least).div_((most - least).clamp_min(1e-300)), least, most, weights, level)
+    excess = (values - least).div_((most - least).clamp_min(1e-300))
+    return _quantiles(excess, least, most, weights, equal_tails(level, values))
+
+
+def equal_tails(level: float, like: Tensor) -> Tensor:
+    """(2,) the probabilities below the two ends of an interval."""
+    return like.new_tensor([(1 - level) / 2, (1 + level) / 2])
 
 
 def outer_interval(ends: Tensor, weights: Tensor, level: float) -> Tensor:
@@ -95,10 +101,10 @@ def reaching(intervals: Tensor, no_effect: Tensor) -> Tensor:
     return torch.where(stretched.diff(dim=-1) <= intervals.diff(dim=-1) * (1 + 1 / 16), stretched, intervals)
 
 
-def _quantiles(excess: Tensor, least: Tensor, most: Tensor, weights: Tensor, level: float) -> Tensor:
+def _quantiles(excess: Tensor, least: Tensor, most: Tensor, weights: Tensor, tails: Tensor) -> Tensor:
     """From a histogram of `excess`, on [0, 1], rounded outward to its bins: far cheaper than a sort."""
     bins = excess.mul_(_BINS).clamp_max_(_BINS - 1).long()
     below = excess.new_zeros(*bins.shape[:-1], _BINS).scatter_add_(-1, bins, weights.expand_as(bins)).cumsum_(-1)
-    tails = excess.new_tensor([(1 - level) / 2, (1 + level) / 2]).repeat(*bins.shape[:-1], 1)
+    tails = tails.expand(*bins.shape[:-1], 2).contiguous()
     edges = torch.searchsorted(below, tails) + torch.arange(2, device=excess.device)
     return torch.minimum(least + (most - least) / _BINS * edges, most)

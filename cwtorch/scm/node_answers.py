@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 from cwtorch.scm import averages
 from cwtorch.scm.averages import ContinuousAverage, DiscreteAverage
 from cwtorch.scm.columns import Levels
-from cwtorch.scm.draws import estimate, hull, outer_interval
+from cwtorch.scm.draws import equal_tails, estimate, hull, outer_interval
 from cwtorch.scm.propagation import NodeDraws
 from cwtorch.scm.totals import Totals
 
@@ -93,7 +93,11 @@ NodeAnswer = DiscreteAnswer | ContinuousAnswer
 def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeAnswer:
     """The answer for one block of rows."""
     column, question = totals.model.columns[name], totals.question
-    mean, error, credible = estimate(draws.values, draws.logs.softmax(-1), question.level)
+    tails = equal_tails(question.level, draws.values)
+    if draws.ranges:
+        factual = one_hot(totals.facts[name][rows], len(draws.values)).to(tails)
+        tails = _further_from_no_change(tails, factual, draws.logs.shape[-1])
+    mean, error, credible = estimate(draws.values, draws.logs.softmax(-1), tails)
     common: dict[str, Any] = {"extrapolated": draws.extrapolated, "no_overlap": draws.no_overlap}
     common |= {"_name": name, "_totals": totals}
     if not isinstance(column, Levels):
@@ -101,7 +105,6 @@ def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeA
         return ContinuousAnswer(mean=mean[0], std=draws.std, error=error[0], credible=credible[0], **common)
     probs, credible = (mean / mean.sum(0)).T, credible.transpose(0, 1).clamp(0, 1)
     if found := draws.ranges:
-        factual = one_hot(totals.facts[name][rows], len(column.labels)).to(probs)
         credible, bounds = _admitting_no_change(credible, factual), hull(found.bounds, probs[..., None])
         # A coupling often attains an end. Rounding alone must not then put the estimate outside.
         bounds = bounds.where((bounds - found.bounds).abs() < 1e-9, found.bounds)
@@ -114,6 +117,15 @@ def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeA
             bounds, common["sharp"] = bounds.where(feasible[:, None, None], math.nan), found.sharp & feasible
         common |= {"bounds": bounds, **draws.under_relation}
     return DiscreteAnswer(levels=list(column.labels), probs=probs, error=error.T, credible=credible, **common)
+
+
+def _further_from_no_change(tails: Tensor, factual: Tensor, draws: int) -> Tensor:
+    """(C,N,2) `tails`, with up to three quarters of a draw less beyond the end at which a row changes most.
+
+    Few draws reach too little into a tail. At the other end the prior, which shrinks effects, makes up for that.
+    """
+    spare = min(0.75 / draws, float(tails[0]) / 2)
+    return tails + spare * torch.stack([-factual.T, 1 - factual.T], -1)
 
 
 def _admitting_no_change(intervals: Tensor, factual: Tensor) -> Tensor:

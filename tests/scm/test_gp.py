@@ -204,7 +204,7 @@ def test_a_named_kernel_maximises_the_evidence_times_its_priors(table):
     assert found["evidence"] == pytest.approx(peer.log_marginal_likelihood(logs), abs=1e-3)
 
     def loss(logs):
-        return np.square((logs - [-1, 1, 1]) / [1.5, 1, 1]).sum() / 2 - peer.log_marginal_likelihood(logs)
+        return np.square((logs - [0, 1, 1]) / [1.5, 0.75, 0.75]).sum() / 2 - peer.log_marginal_likelihood(logs)
 
     assert loss(logs) < minimize(loss, logs, tol=0.01).fun + 0.15
 

@@ -21,7 +21,7 @@ from cwtorch.scm.gp.search import Hint, Search, Vector
 
 # Normal priors, as mean and deviation. Without them the evidence often concludes that a parent acts alike on every
 # row, and is too sure of each.
-_LOG_VARIANCE, _LOG_LENGTH = (-1.0, 1.5), (1.0, 1.0)
+_LOG_VARIANCE, _LOG_LENGTH = (0.0, 1.5), (1.0, 0.75)
 
 # The data fix the hyperparameters only to within about a nat, so their search need not be exact.
 _ENOUGH_NATS = 0.1

@@ -70,7 +70,7 @@ def _discrete(name: str, node: DiscreteAnswer, level: str) -> list[str]:
     if ((average.credible.diff() < 1e-9) & (average.outer.diff() > 1e-3)).any():
         lines.append("Only the declared coupling makes a credible interval a single number: it rules that move out.")
     if identified:
-        lines.append("These shares are identified: the rows look like a sample, so every coupling gives them.")
+        lines.append("These shares are identified: the rows are a sample, so every coupling gives them.")
     lines += [
         f"Chance of another level: {level} outer {_ends(changed.outer)}, estimate {changed.estimate:.3f}, "
         f"{_range(changed.sharp)} {_ends(changed.bounds)}",

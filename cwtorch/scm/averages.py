@@ -46,7 +46,7 @@ class DiscreteAverage:
         bounds: (C,2) the range over couplings of the fitted laws; NaN if a row's is.
         sharp: whether couplings are known to attain the ends of `bounds`. Otherwise the true range may be narrower.
         outer: (C,2) that range, widened by posterior uncertainty.
-        identified: whether the rows were taken as a sample, so that `bounds` is a point. `outer` then also allows
+        identified: whether the rows are known to be a sample, so that `bounds` is a point. `outer` then also allows
             for the chance in the rows' own outcomes, and so holds the rate in their population.
         observed: (C,) the factual shares.
         changed: the share that would have had another level.
@@ -98,7 +98,7 @@ def discrete(totals: Totals, name: str, rows: Rows, sample: bool | None) -> Disc
     column, probs = totals.model.columns[name], rows.probs.mean(0)
     assert isinstance(column, Levels)
     if sample is not None and not isinstance(sample, bool):
-        raise InputError(f"sample is {sample!r}. Pass True or False, or None to let the rows' outcomes decide.")
+        raise InputError(f"sample is {sample!r}. Pass True or False, or None if you do not know.")
     average = DiscreteAverage(list(column.labels), probs, rows.credible.mean(0))
     if totals.question.abduct:
         average = _with_mean_ranges(average, rows, one_hot(totals.facts[name], len(probs)).to(probs))
@@ -108,13 +108,11 @@ def discrete(totals: Totals, name: str, rows: Rows, sample: bool | None) -> Disc
     average = replace(average, credible=hull(credible, probs[:, None]).clamp(0, 1))
     if not totals.question.abduct:
         return average
-    identified = totals.looks_like_a_sample(name) if sample is None else sample
-    average, attained = _joint_shares(replace(average, identified=identified), rows, totals, name)
-    if identified and sample is None:
-        # A slight selection passes the test. It can move a share by as much as the outcomes are out of balance.
-        assert average.outer is not None
-        widened = average.outer + totals.imbalance(name) * probs.new_tensor([-1, 1])
-        average = replace(average, outer=widened.clamp(0, 1))
+    is_balanced = totals.looks_like_a_sample(name) if sample is None else sample
+    identified = is_balanced and (sample is True or totals.are_fitted_rows(name))
+    # No test can see a slight selection. What it could do is limited by how far the outcomes are out of balance.
+    slack = 0.0 if identified else float(totals.imbalance(name)) if is_balanced else None
+    average, attained = _joint_shares(replace(average, identified=identified), rows, totals, name, slack)
     return replace(average, changed=_joint_change(average, totals, name, sharp=attained))
 
 
@@ -136,22 +134,29 @@ def _with_mean_ranges(average: DiscreteAverage, rows: Rows, factual: Tensor) -> 
     return replace(average, bounds=bounds, sharp=sharp, outer=outer, observed=factual.mean(0), changed=changed)
 
 
-def _joint_shares(apart: DiscreteAverage, rows: Rows, totals: Totals, name: str) -> tuple[DiscreteAverage, bool]:
-    """The levels' ranges taken jointly, and whether one joint law can give all rows their own ends."""
+def _joint_shares(
+    apart: DiscreteAverage, rows: Rows, totals: Totals, name: str, slack: float | None
+) -> tuple[DiscreteAverage, bool]:
+    """The levels' ranges taken jointly, and whether one joint law can give all rows their own ends.
+
+    For rows that are a sample, or nearly one, no coupling moves a share by more than `slack`.
+    """
     assert apart.bounds is not None and apart.observed is not None
     question, point, bounds = totals.question, apart.probs[:, None], apart.bounds
     credible, ends, attained = reaching(apart.credible, apart.observed), totals[name]["ends"], False
     if name not in question.relations and not totals.model.ancestors(name, question.targets):
         gain, attained = totals.shared_couplings(name)
         bounds, ends = hull(bounds + gain[..., 0].T, point).clamp(0, 1), ends + gain[..., 1:]
-    if apart.identified:
-        outer = _with_chance_of_outcomes(apart.probs, credible, rows, question.level)
-        bounds = point.repeat(1, 2).where(~bounds.isnan(), math.nan)
+    if slack is None:
+        outer, sharp = _outer(ends, totals[name]["end_logs"], bounds, question.level), attained
     else:
-        outer = _outer(ends, totals[name]["end_logs"], bounds, question.level)
+        reach = point.new_tensor([-slack, slack])
+        outer = _with_chance_of_outcomes(apart.probs, credible, rows, question.level) + reach
+        narrowed = bounds.clamp(*(point + reach).split(1, -1))
+        sharp = not bounds.isnan().any() if apart.identified else attained and torch.equal(narrowed, bounds)
+        bounds = narrowed
     if not totals.model.is_restricted(name, question):
         outer = hull(outer, credible)
-    sharp = not bounds.isnan().any() if apart.identified else attained
     outer = reaching(outer.clamp(0, 1), apart.observed)
     return replace(apart, credible=credible, bounds=bounds, sharp=sharp, outer=outer), attained
 

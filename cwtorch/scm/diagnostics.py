@@ -100,6 +100,13 @@ class Shares:
         seen = torch.nn.functional.one_hot(outcomes, laws.shape[1]).to(laws)
         return cls(edges, *(laws.new_zeros(count, laws.shape[1]).index_add_(0, group, each) for each in (seen, laws)))
 
+    def holds_whole_groups(self, values: Tensor, outcomes: Tensor) -> bool:
+        """Whether rows with these (N,) values of the parent and the node have each group's counts, or none of it."""
+        group = torch.bucketize(values, self.edges) if len(self.edges) else values
+        counts = torch.bincount(group * self.observed.shape[1] + outcomes, minlength=self.observed.numel())
+        counts = counts.view_as(self.observed)
+        return bool(((counts == self.observed).all(1) | (counts == 0).all(1)).all())
+
     def groups(self, column: Column) -> list[str]:
         """How each group's values of the parent read."""
         if isinstance(column, Levels):

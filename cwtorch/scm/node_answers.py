@@ -60,7 +60,8 @@ class DiscreteAnswer(_NodeAnswer):
 
         Args:
             sample: whether the rows were chosen without regard to their outcomes, as a whole table or an arm is.
-                Every coupling then gives the same shares. By default the rows' own outcomes decide.
+                Every coupling then gives the same shares. By default only the fitted rows, or whole groups of them,
+                count as one. Other rows get a range that grows as their outcomes depart from the fitted laws.
         """
         rows = averages.Rows(self.probs, self.credible, self.bounds, self.sharp, self.outer)
         return averages.discrete(self._totals, self._name, rows, sample)

@@ -92,17 +92,44 @@ class Totals:
         for key, values in do.items():  # a setting, too, can have been chosen by the outcome
             new, old = (self.model.columns[key].features(each[rows]) for each in (values, facts[key]))
             known += [new, (new - old).sign()]
-        features = torch.cat([typical[:, None], torch.cat(known, 1).T.expand(len(fitted), -1, -1)], 1).clamp(-3, 3)
+        features = torch.cat([typical[:, None], torch.cat(known, 1).T.expand(len(fitted), -1, -1)], 1).clamp(-1, 1)
         variances = (features.square() * variances[:, None]) @ shares
         return {"residuals": (features * shares) @ residuals, "variances": variances}
 
+    def _path(self, name: str) -> list[str]:
+        return [*self.model.ancestors(name, self.question.targets), name]
+
     def imbalance(self, name: str) -> Tensor:
-        """() the share of rows whose level, here or at a discrete mediator, is in excess of the fitted laws."""
-        nodes = [
-            node for node in [*self.model.ancestors(name, self.question.targets), name] if self.model.classes(node)
-        ]
-        overall = [self[node]["residuals"][:, 1].mean(-1) for node in nodes]  # the second feature is the constant
-        return torch.cat(overall).abs().sum() / 2
+        """() how far a coupling can move a share, through outcomes that are in excess of the fitted laws or short.
+
+        Each node on the path adds its largest imbalance: overall, or along one parent or setting.
+        """
+        return torch.stack([self[node]["residuals"].mean(-1).abs().sum(0).max() for node in self._path(name)]).sum()
+
+    def are_fitted_rows(self, name: str) -> bool:
+        """Whether the rows are the fitted ones, or whole groups of them such as an arm, and all are set alike.
+
+        No outcome can then have chosen them. The fit kept each group's count of every level, which must match exactly.
+        """
+        model, targets = self.model, self.question.targets
+
+        def is_upstream(node: str) -> bool:
+            return node not in targets and not targets.intersection(model.ancestors(node, model.mechanisms))
+
+        def is_set_alike(node: str) -> bool:
+            """To one value, by one step, or by one map of the levels."""
+            new, old = self.do[node], self.facts[node]
+            if model.classes(node):
+                follows_fact = len(_grouped([old, new])[1]) == len(old.unique())
+            else:
+                follows_fact = torch.allclose(new - old, (new - old)[0], atol=0)
+            return bool((new == new[0]).all()) or (follows_fact and is_upstream(node))
+
+        return all(map(is_set_alike, self.do)) and any(
+            shares.holds_whole_groups(self.facts[parent], self.facts[node])
+            for (node, parent), shares in model.shares.items()
+            if node in self._path(name) and is_upstream(parent)
+        )
 
     def looks_like_a_sample(self, name: str) -> bool:
         """Whether the changed rows' outcomes, here and at each mediator, are what the fitted laws would draw.
@@ -113,7 +140,7 @@ class Totals:
         if changed.sum() < LEAST_SAMPLE:
             return False
         scores = []
-        for node in [*self.model.ancestors(name, self.question.targets), name]:
+        for node in self._path(name):
             if len(self.facts[node][changed].unique()) == 1:
                 return False
             residuals, count = self[node]["residuals"] * len(changed), len(changed)

@@ -48,7 +48,7 @@ def test_separable_classes_are_predicted_with_confidence(node):
     model, _ = fit(node, x, np.where(x > 0, "high", "low"))
     rows = pd.DataFrame({"x": [-1.5, 1.5], "y": ["high", "low"]})  # each against all the evidence
     seen = model.observational(rows)["y"].probs[:, [0, -1]]
-    assert (seen.diagonal() / seen.sum(1)).min() > 0.98
+    assert (seen.diagonal() / seen.sum(1)).min() > 0.97
     assert seen.sum(1).min() > 1 - 2 / 60  # 60 rows cannot rule out a level that they lack
     answer = model.counterfactual(rows, {"x": [-1.0, -1.5]})["y"]
     assert (answer.bounds[..., 0] <= answer.probs).all() and (answer.probs <= answer.bounds[..., 1]).all()

@@ -179,19 +179,37 @@ def test_rows_chosen_by_their_outcomes_are_no_sample(trial, chosen):
     close(node.average().bounds, node.bounds.mean(0).cpu(), 1e-9)
 
 
-def test_a_selection_too_slight_to_detect_widens_the_outer_interval(trial):
+@pytest.mark.parametrize("favoured", ["y", "not y", "y == (x > 0)"])
+def test_a_selection_too_slight_to_detect_still_leaves_a_range(trial, favoured):
+    """One coupling for each sign of x, at either extreme, gives a rate inside the range."""
     model, table = trial
-    rows = table.query("t == 0 and (y or index % 2 == 0)", engine="python")[:40]
+    rows = table.query(f"t == 0 and (({favoured}) or index % 3 > 0)", engine="python")[:100]
     node = model.counterfactual(rows, {"t": 1})["y"]
-    excess = rows["y"].mean() - model.observational(rows)["y"].probs[:, 1].mean().item()
-    assert node.average().identified and excess > 0.05
-    close(node.average().outer[1, 0], node.average(sample=True).outer[1, 0].item() - excess, 0.003)
+    average, y = node.average(), rows["y"].to_numpy()
+    assert not average.identified and not average.sharp
+    assert (average.bounds.diff() < node.bounds.mean(0).diff()).all()
+    p, q = (model.observational(rows.assign(t=t))["y"].probs[:, 1].numpy(force=True) for t in (0, 1))
+    for least in True, False, rows["x"] > 0, rows["x"] < 0:
+        both = np.where(least, np.maximum(0, p + q - 1), np.minimum(p, q))
+        assert average.bounds[1, 0] <= np.where(y, both / p, (q - both) / (1 - p)).mean() <= average.bounds[1, 1]
 
 
-def test_settings_chosen_by_the_outcomes_identify_nothing(trial):
+def test_only_whole_groups_of_the_fitted_rows_are_known_to_be_a_sample(trial):
     model, table = trial
-    assert model.counterfactual(table, {"x": table["x"] + 0.3})["y"].average().identified
-    assert not model.counterfactual(table, {"x": table["x"] + 0.6 * table["y"] - 0.3})["y"].average().identified
+    arm = table[table["t"] == 0]
+    assert model.counterfactual(arm[::-1], {"t": 1})["y"].average().identified
+    node = model.counterfactual(arm[arm["x"] > -1], {"t": 1})["y"]
+    assert (
+        not node.average().identified and 0 < node.average().bounds.diff().max() < node.bounds.mean(0).diff().min() / 4
+    )
+    assert node.average(sample=True).bounds.diff().max() == 0
+
+
+@pytest.mark.parametrize(("pull", "identified"), [(0.0, True), (0.01, False), (0.6, False)])
+def test_settings_chosen_by_the_outcomes_identify_nothing(trial, pull, identified):
+    model, table = trial
+    average = model.counterfactual(table, {"x": table["x"] - 0.3 + pull * table["y"]})["y"].average()
+    assert average.identified == identified == (average.bounds.diff().max() == 0)
 
 
 def test_a_relation_narrows_the_outer_interval_where_the_fit_obeys_it(trial):

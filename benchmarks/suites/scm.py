@@ -2,16 +2,19 @@
 
 import sys
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import softmax
+from scipy.special import ndtr, softmax
 
 from benchmarks.harness import Contest
 from cwtorch import scm
 
 PARENTS = ["x1", "x2"]
+OUTCOMES = {"continuous": scm.Continuous, "binary": scm.Binary, "ordinal": scm.Ordinal}
+NOISE = 0.5
 SCORES = {
     "waves": lambda a, b: [1.5 * np.sin(1.5 * a), a * b, np.cos(2 * b) + 0.5 * a],
     "ridges": lambda a, b: [2 * np.tanh(a - b), 1 - (a + b) ** 2 / 2, 1.2 * np.sin(a) * b - 0.5],
@@ -57,7 +60,7 @@ def against_scikit_learn(n, shape, device):
         mine = log_loss(ours.observational(held_out)["kind"].probs.numpy(force=True), truth)
         peer = log_loss(theirs.predict_proba(held_out[PARENTS].to_numpy()), truth)
         note(f"log loss {mine:.5f}, scikit-learn's {peer:.5f}")
-        assert mine < peer + 3e-3
+        assert mine < peer + 2e-4
 
     def peer():
         classifier = GaussianProcessClassifier(ConstantKernel() * RBF([1.0, 1.0]), copy_X_train=False)
@@ -72,7 +75,7 @@ def large_fit(n, device):
     held_out, truth = sample(5000, 1)
     noted = []
 
-    def product():
+    def fit_and_note():
         model = fit(table, device)
         if not noted:  # on the first call only
             summary, probs = model.summary(), model.observational(held_out)["kind"].probs.numpy(force=True)
@@ -81,7 +84,7 @@ def large_fit(n, device):
             assert summary["within_tolerance"].all()
         return model
 
-    return Contest(product, {})
+    return Contest(fit_and_note, {})
 
 
 def sampler(model, node, rows, do, draws=4000, block=50):
@@ -158,22 +161,53 @@ def trial(n):
     return table, roots | {"m": scm.Ordinal(["x", "z", "t"]), "y": scm.Binary(["x", "z", "t", "m"])}
 
 
-def binary_against_scikit_learn(n, device):
-    from sklearn.gaussian_process import GaussianProcessClassifier
-    from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+def one_outcome(kind, n, parents, shape, seed):
+    """A table of normal parents and an outcome y; and each row's true mean, or its true law."""
+    rng = np.random.default_rng([seed, n, parents])
+    x = rng.normal(size=(n, parents))
+    if shape == "smooth":
+        f = np.sin(x[:, 0]) + x[:, 1] / 2 + 0.3 * x.sum(1) / parents**0.5
+    else:
+        f = np.sin(3 * x[:, 0]) + x[:, 1] * x[:, -2] / 2 + (np.abs(x[:, 2:]) - 0.8).sum(1) / parents**0.5
+    if kind == "continuous":
+        y, truth = f + NOISE * rng.normal(size=n), f
+    elif kind == "binary":
+        y, truth = 1.5 * f + rng.logistic(size=n) > 0, softmax(np.outer(f, [0, 1.5]), 1)
+    else:
+        y = np.digitize(f + rng.normal(size=n), [-0.5, 0.5])
+        truth = np.diff(ndtr([-0.5, 0.5] - f[:, None]), prepend=0, append=1)
+    return pd.DataFrame(x).add_prefix("x").assign(y=y), truth
 
-    (table, nodes), (held_out, _) = trial(n), trial(5000)
-    parents, nodes["m"] = list(nodes["y"].parents), scm.Root([0, 1, 2], ordered=True)
-    truth = softmax(np.outer(np.sin(held_out["z"]) + held_out["m"] / 2, [0, 1]), 1)
+
+def normal_log_loss(mean, std, truth):
+    return float(np.mean(np.log(2 * np.pi * std**2) + ((mean - truth) ** 2 + NOISE**2) / std**2) / 2)
+
+
+def one_outcome_against_scikit_learn(kind, n, parents, shape, device):
+    """The peer fits variance × RBF, with a length scale per parent. For an ordinal outcome it is the classifier."""
+    from sklearn.gaussian_process import GaussianProcessClassifier, GaussianProcessRegressor
+    from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
+
+    (table, _), (held_out, truth) = one_outcome(kind, n, parents, shape, 0), one_outcome(kind, 2000, parents, shape, 1)
+    names, kernel = list(table)[:-1], ConstantKernel() * RBF(np.ones(parents))
+    nodes = {name: scm.Root() for name in names} | {"y": OUTCOMES[kind](names)}
+    x, new = table[names].to_numpy(), held_out[names].to_numpy()
 
     def check(ours, theirs):
-        mine = log_loss(ours.observational(held_out)["y"].probs.numpy(force=True), truth)
-        peer = log_loss(theirs.predict_proba(held_out[parents]), truth)
-        note(f"log loss {mine:.5f}, scikit-learn's {peer:.5f}")
-        assert mine < peer + 0.01
+        node = ours.observational(held_out)["y"]
+        if kind == "continuous":
+            laws = (node.mean.numpy(force=True), node.std.numpy(force=True)), theirs.predict(new, return_std=True)
+            losses = [normal_log_loss(*law, truth) for law in laws]
+        else:
+            losses = [log_loss(law, truth) for law in (node.probs.numpy(force=True), theirs.predict_proba(new))]
+        note("log loss {:.5f}, scikit-learn's {:.5f}".format(*losses))
+        # The models differ by the trend. On one table, each of its weights costs 1 / 2n, give or take as much again.
+        assert losses[0] < losses[1] + (parents + 1) / n
 
     def peer():
-        return GaussianProcessClassifier(ConstantKernel() * RBF([1.0] * 4)).fit(table[parents], table["y"])
+        if kind == "continuous":
+            return GaussianProcessRegressor(kernel + WhiteKernel(), normalize_y=True).fit(x, table["y"])
+        return GaussianProcessClassifier(kernel).fit(x, table["y"])
 
     return Contest(lambda: scm.CausalModel(nodes, device).fit(table), {"scikit-learn": peer}, check)
 
@@ -194,7 +228,13 @@ CASES = {
     "gp fit, n = 500": partial(against_scikit_learn, 500, "waves"),
     "gp fit, n = 500, other data": partial(against_scikit_learn, 500, "ridges"),
     "gp fit, n = 2,000": partial(against_scikit_learn, 2000, "waves"),
-    "gp fit, n = 500, binary": partial(binary_against_scikit_learn, 500),
+    **{
+        f"gp fit, {kind}, {n:,} rows, {parents} parents, {shape}": partial(
+            one_outcome_against_scikit_learn, kind, n, parents, shape
+        )
+        for kind, n, parents, shape in product(OUTCOMES, (200, 500, 1000, 2000), (2, 4, 8), ("smooth", "rough"))
+        if n <= 500 or (kind == "continuous" and shape == "rough")  # with more rows, the hardest kind alone
+    },
     "gp fit, n = 10,000": partial(large_fit, 10_000),
     "gp fit, n = 100,000": partial(large_fit, 100_000),
     "counterfactuals, 1,000 rows, nominal": partial(against_sampling, "kind", "waves"),

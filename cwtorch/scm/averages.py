@@ -1,6 +1,5 @@
 """Averages over a query's rows, with intervals and ranges that are taken jointly."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple

@@ -20,6 +20,7 @@ from cwtorch.io.labels import key, number
 from cwtorch.scm import arguments, columns, mechanisms
 from cwtorch.scm.columns import Column, Levels, Numbers
 from cwtorch.scm.gp import gaps, kernels, likelihoods
+from cwtorch.scm.gp.factor import one_scipy_thread
 from cwtorch.scm.gp.given_search import GivenSearch
 from cwtorch.scm.gp.laplace import Laplace
 from cwtorch.scm.gp.named_search import NamedSearch
@@ -128,7 +129,8 @@ class Process(ABC):
                 search = NamedSearch(kernel, likelihood, self.tolerance, self.max_rank, groups)
             else:
                 search = GivenSearch(self._own_kernel(x), likelihood, self.tolerance, self.max_rank)
-            posteriors.append(self._posterior(search.run(x, outcomes), search, x, groups))
+            with one_scipy_thread():
+                posteriors.append(self._posterior(search.run(x, outcomes), search, x, groups))
         return self.mechanism(column, posteriors)
 
     def _posterior(self, fit: Laplace, search: Search, x: Tensor, groups: Tensor) -> Posterior:

@@ -107,9 +107,9 @@ class Dense:
     def __init__(self, matrix: Tensor, curvature: Tensor) -> None:
         self.matrix, self.curvature = matrix, curvature
         self.noise = 1 / curvature[0, 0].clamp_min(1e-8)
-        noisy = matrix.clone()
-        noisy.diagonal().add_(self.noise)
-        self.root = torch.linalg.cholesky(noisy.mT)
+        self.root = matrix.clone().mT  # in LAPACK's order, so that it is factored in place
+        self.root.diagonal().add_(self.noise)
+        torch.linalg.cholesky(self.root, out=self.root)
 
     def latents(self, weights: Tensor) -> Tensor:
         return weights @ self.matrix

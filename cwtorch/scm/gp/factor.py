@@ -1,9 +1,12 @@
 """A pivoted Cholesky factor K ≈ ΦᵀΦ, grown in blocks until what it leaves out is below a tolerance."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from scipy.linalg.lapack import dpstrf
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from cwtorch.errors import InputError
@@ -21,6 +24,16 @@ class Factor:
     root: Tensor
     features: Tensor
     left_out: Tensor
+
+
+@cache
+def _scipy_blas() -> Any:
+    return ThreadpoolController().select(prefix="libscipy_openblas")
+
+
+def one_scipy_thread() -> Any:
+    """A context for a fit. SciPy's small calls would wake its own BLAS threads, which then spin against torch's."""
+    return _scipy_blas().limit(limits=1)
 
 
 def blocks(count: int, width: int) -> list[slice]:

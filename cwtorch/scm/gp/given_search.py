@@ -68,7 +68,7 @@ class GivenSearch(Search):
     def _gain(self, point: Vector, x: Tensor, y: Tensor, near: Hint) -> tuple[float, Vector, Hint]:
         """The evidence plus the log of any priors, and its gradient. The factor is freed on return."""
         fit = self._exact_fit(point, x, y, near)
-        hint = Hint(fit.low_rank.factor.pivots, fit.f)
+        hint = Hint.of(fit)
         if not len(point):
             return fit.evidence, point, hint
         own, sensitivities = fit.gradient(x)

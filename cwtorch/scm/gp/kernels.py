@@ -95,20 +95,20 @@ class Derivatives:
     def __init__(self, kernel: TrendKernel, first: Tensor, second: Tensor) -> None:
         self.a, b = kernel.scaled(first, second)
         self.powers = torch.cat([torch.ones_like(b[:, :1]), b, b.square()], 1)
-        self.curve = self.falloff = kernel.curve(first, second)
+        self.curve, self.falloff = kernel.curve(first, second), None
         if isinstance(kernel.base_kernel, kernels.MaternKernel):
-            self.falloff = self.curve * _MATERN_FALLOFF[kernel.base_kernel.nu](torch.cdist(self.a, b))
+            self.falloff = _MATERN_FALLOFF[kernel.base_kernel.nu](torch.cdist(self.a, b))
 
     def times(self, vectors: Tensor) -> Tensor:
         """(L,a,1+D) each derivative times (L,b) vectors."""
-        vectors = vectors[..., None]
-        return self._joined(self.curve @ vectors, self.falloff @ (vectors * self.powers))
+        vectors, weights = vectors[..., None], self.curve if self.falloff is None else self.curve * self.falloff
+        return self._joined(self.curve @ vectors, weights @ (vectors * self.powers))
 
     def dot(self, matrix: Tensor) -> Tensor:
-        """(1+D,) each derivative's inner product with an (a,b) matrix."""
-        moments = (self.falloff * matrix) @ self.powers
-        in_variance = moments[:, :1] if self.curve is self.falloff else (self.curve * matrix).sum(1, keepdim=True)
-        return self._joined(in_variance, moments).sum(0)
+        """(1+D,) each derivative's inner product with an (a,b) matrix, which is overwritten."""
+        in_variance = matrix.mul_(self.curve).sum(1, keepdim=True)
+        weights = matrix if self.falloff is None else matrix.mul_(self.falloff)
+        return self._joined(in_variance, weights @ self.powers).sum(0)
 
     def _joined(self, in_variance: Tensor, moments: Tensor) -> Tensor:
         zeroth, first, second = moments.tensor_split([1, 1 + self.a.shape[1]], -1)

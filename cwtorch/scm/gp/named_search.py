@@ -4,15 +4,14 @@ The kernel's parameters are its log variance, and then the log length scale of e
 """
 
 import math
+from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from cwtorch.scm.gp.covariances import LowRank
 from cwtorch.scm.gp.factor import factorise
 from cwtorch.scm.gp.kernels import Derivatives, TrendKernel, covariance
 from cwtorch.scm.gp.laplace import Laplace, find_mode
@@ -20,30 +19,19 @@ from cwtorch.scm.gp.likelihoods import Likelihood
 from cwtorch.scm.gp.search import Hint, Search, Vector
 
 # Normal priors, as mean and deviation. Without them the evidence often concludes that a parent acts alike on every
-# row, and is too sure of each.
-_LOG_VARIANCE, _LOG_LENGTH = (0.0, 1.5), (1.0, 0.75)
+# row, and is too sure of each. A class says less about that than a number does, so it needs the firmer prior.
+_LOG_VARIANCE, _LOG_LENGTH, _LOG_LENGTH_FOR_CLASSES = (0.0, 1.5), (1.0, 1.0), (1.0, 0.75)
 
 # The data fix the hyperparameters only to within about a nat, so their search need not be exact.
-_ENOUGH_NATS = 0.1
-"""It ends when a step promises less."""
+_LEAST_NATS, _LAST_NATS = 0.1, 0.4
+"""A step that promises less than the first is not taken, and one that promises less than the second is the last."""
 _LEFT_OUT = 0.3
 """Its factors may leave out this much variance, over the noise's, in all rows together. The final one may not."""
-_MODE_ACCURACY = 1e-4
 
 _FEW_ROWS = 256
 """Up to here, a factor saves less than it costs to find."""
 _WIGGLY_PARENTS, _WIGGLY_RANK = 3, 96
 _MOST_STEPS, _LONGEST_STEP = 100, 1.5
-
-
-class _Visit(NamedTuple):
-    """The log posterior of the hyperparameters at a point, its gradient, and an estimate of its negative Hessian."""
-
-    point: Vector
-    value: float
-    slope: Vector
-    curvature: Vector
-    hint: Hint
 
 
 class NamedSearch(Search):
@@ -79,15 +67,19 @@ class NamedSearch(Search):
         return max(first, wiggly, key=lambda each: self._fit(each, x, y, Hint(), rank).evidence)
 
     def _fit(self, point: Vector, x: Tensor, y: Tensor, near: Hint, max_rank: int) -> Laplace:
+        """A rough fit, which is dense if a factor would need a third of the rows as pivots."""
         parameters, rows = self._assign(x.new_tensor(point)), len(x)
-        may_be_dense = self.likelihood.latents == 1 and rows < 3 * max_rank
-        is_dense = may_be_dense and (rows <= _FEW_ROWS or (near.f is not None and near.pivots is None))
-        if not is_dense:
-            tolerance = max(self.tolerance, _LEFT_OUT / rows) * self.likelihood.noise(parameters)
-            factor = factorise(self.kernel, x, tolerance, rows // 3 if may_be_dense else max_rank, near.pivots)
-            is_dense = may_be_dense and len(factor.pivots) == rows // 3
-        prior = covariance(self.kernel, x, x) if is_dense else factor
-        return find_mode(prior, self.likelihood, y, parameters, near.f, _MODE_ACCURACY)
+        tolerance = max(self.tolerance, _LEFT_OUT / rows) * self.likelihood.noise(parameters)
+        factor = partial(factorise, self.kernel, x, tolerance, hint=near.pivots)
+        mode = partial(find_mode, likelihood=self.likelihood, y=y, parameters=parameters, near=near.f, accuracy=1e-4)
+        if self.likelihood.latents == 1 and rows < 3 * max_rank:
+            was_dense = near.f is not None and near.pivots is None
+            if rows > _FEW_ROWS and not was_dense and len((small := factor(rows // 3)).pivots) < rows // 3:
+                return mode(small)
+            # Rounding in K can outweigh a tiny noise. A factor drops it.
+            with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+                return mode(covariance(self.kernel, x, x))
+        return mode(factor(max_rank))
 
     def _slopes(self, fit: Laplace, x: Tensor) -> tuple[Vector, Vector]:
         """The evidence's gradient, and an estimate of its negative Hessian. The kernel must be that of `fit`."""
@@ -122,34 +114,40 @@ class NamedSearch(Search):
         return pad(information, (0, len(own), 0, len(own))) + pad(own, (len(information), 0)).diag()
 
     def _climb(self, start: Vector, x: Tensor, y: Tensor) -> tuple[Vector, Hint]:
-        (low, high), (mean, precision) = self._limits(len(start)), self._prior(x.new_tensor(start[len(self.bounds) :]))
+        point, fit = start, self._fit(start, x, y, Hint(), self.max_rank)
+        (low, high), (mean, precision) = self._limits(len(start)), self._prior(fit.parameters)
+        last: tuple[Vector, Vector] | None = None
 
-        def visit(point: Vector, near: Hint, to_beat: float) -> _Visit | None:
-            fit = self._fit(point, x, y, near, self.max_rank)
-            if (value := fit.evidence - float(precision @ (point - mean) ** 2) / 2) <= to_beat:
-                return None
-            slope, curvature = self._slopes(fit, x)
-            hint = Hint(fit.covariance.factor.pivots if isinstance(fit.covariance, LowRank) else None, fit.f)
-            return _Visit(point, value, slope - precision * (point - mean), curvature + np.diag(precision + 1e-6), hint)
+        def value(point: Vector, fit: Laplace) -> float:
+            return fit.evidence - float(precision @ (point - mean) ** 2) / 2
 
-        here = visit(start, Hint(), -math.inf)
-        assert here is not None
         for _ in range(_MOST_STEPS):
-            free, step = np.where(here.slope > 0, here.point < high, here.point > low), np.zeros(len(start))
-            step[free] = np.linalg.solve(here.curvature[free][:, free], here.slope[free])
-            if step @ here.slope / 2 < _ENOUGH_NATS:
+            slope, curvature = self._slopes(fit, x)
+            slope, curvature = slope - precision * (point - mean), curvature + np.diag(precision + 1e-6)
+            if last is not None:
+                curvature = _corrected(curvature, point - last[0], last[1] - slope)
+            free, step = np.where(slope > 0, point < high, point > low), np.zeros(len(point))
+            step[free] = np.linalg.solve(curvature[free][:, free], slope[free])
+            if (promised := step @ slope / 2) < _LEAST_NATS:
                 break
             step /= max(1, np.abs(step).max() / _LONGEST_STEP)
-            trials = (visit((here.point + step / 3**k).clip(low, high), here.hint, here.value) for k in range(4))
-            if (better := next(filter(None, trials), None)) is None:
+            last, to_beat, hint = (point, slope), value(point, fit), Hint.of(fit)
+            for shortening in (1, 3, 9, 27):
+                del fit  # or two factors would be held at once
+                point = (last[0] + step / shortening).clip(low, high)
+                fit = self._fit(point, x, y, hint, self.max_rank)
+                if value(point, fit) > to_beat:
+                    break
+            else:
+                return last[0], hint
+            if promised < _LAST_NATS:
                 break
-            curvature = _corrected(better.curvature, better.point - here.point, here.slope - better.slope)
-            here = better._replace(curvature=curvature)
-        return here.point, here.hint
+        return point, Hint.of(fit)
 
     def _prior(self, parameters: Tensor) -> tuple[Vector, Vector]:
         """The mean and precision of a point."""
-        mean, deviation = np.transpose([_LOG_VARIANCE, *[_LOG_LENGTH] * self.parents])
+        length = _LOG_LENGTH if self.likelihood.is_quadratic else _LOG_LENGTH_FOR_CLASSES
+        mean, deviation = np.transpose([_LOG_VARIANCE, *[length] * self.parents])
         given, zeros = self.likelihood.precision(parameters), np.zeros(len(parameters))
         return np.append(mean, zeros), np.append(deviation**-2, zeros if given is None else given.tolist())
 

@@ -4,15 +4,14 @@ A point of a search holds the kernel's parameters, followed by the likelihood's.
 """
 
 from abc import ABC, abstractmethod
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from cwtorch.scm.gp.covariances import LowRank
 from cwtorch.scm.gp.factor import factorise
 from cwtorch.scm.gp.laplace import Laplace, find_mode
 from cwtorch.scm.gp.likelihoods import Likelihood
@@ -23,16 +22,15 @@ PILOT_ROWS = 2000
 _MOST_WEIGHTS = 4096
 
 
-@cache
-def _scipy_blas() -> Any:
-    return ThreadpoolController().select(prefix="libscipy_openblas")
-
-
 class Hint(NamedTuple):
     """What a fit passes on to one for a similar kernel: any pivots, and its latent values."""
 
     pivots: Tensor | None = None
     f: Tensor | None = None
+
+    @classmethod
+    def of(cls, fit: Laplace) -> "Hint":
+        return cls(fit.covariance.factor.pivots if isinstance(fit.covariance, LowRank) else None, fit.f)
 
 
 class Search(ABC):
@@ -49,20 +47,18 @@ class Search(ABC):
     def run(self, x: Tensor, y: Tensor) -> Laplace:
         """Find a start, and for many rows a first optimum, on a sample of the rows; then finish on all."""
         pilot = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:PILOT_ROWS].to(x.device)
-        # SciPy's small calls would wake its own BLAS threads, which then spin against torch's.
-        with _scipy_blas().limit(limits=1):
-            if self.held is None:
-                point = self._start(x[pilot], y[pilot], self.likelihood.start(y))
-            else:
-                point = np.append(self.found, self.held.tolist())
-            if len(x) > 2 * PILOT_ROWS:
-                point, _ = self._climb(point, x[pilot], y[pilot])
+        if self.held is None:
+            point = self._start(x[pilot], y[pilot], self.likelihood.start(y))
+        else:
+            point = np.append(self.found, self.held.tolist())
+        if len(x) > 2 * PILOT_ROWS:
+            point, _ = self._climb(point, x[pilot], y[pilot])
+        point, best = self._climb(point, x, y)
+        if best.pivots is not None and len(best.pivots) == self.max_rank < len(x):
+            # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
             point, best = self._climb(point, x, y)
-            if best.pivots is not None and len(best.pivots) == self.max_rank < len(x):
-                # At the limit pivots are never exchanged, so those chosen for the starting kernel are stale.
-                point, best = self._climb(point, x, y)
-            self.found = point[: len(self.bounds)]
-            return self._exact_fit(point, x, y, best)
+        self.found = point[: len(self.bounds)]
+        return self._exact_fit(point, x, y, best)
 
     def rerun(self, x: Tensor, fit: Laplace) -> Laplace:
         """Go on from the kernel last found, for the likelihood and outcomes of `fit`, whose parameters are held."""

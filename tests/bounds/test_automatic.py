@@ -83,7 +83,7 @@ def test_huge_samples_give_the_sharp_interval(seed, budget):
     additive = rng.normal(size=(k0, 1)) + rng.normal(size=shape[1])
     tables = [steps > 0, steps < 0, steps == 0, steps > 1, steps, additive, rng.random(shape) < 0.5, rng.random(shape)]
     payoff = rng.choice([1, -3]) * tables[rng.integers(8)] + 2.0
-    plan = np.ceil(1e9 * rng.gamma(0.3, size=shape)) * mask
+    plan = np.ceil(1e9 * (1e-5 + rng.gamma(0.3, size=shape))) * mask  # the oracle cannot resolve less
     counts = plan.sum(1), (1 + seed // 4 % 2) * plan.sum(0)
     found = cw.confidence_bounds(*counts, payoff, Relation.from_mask(mask), budget)
     lower, upper = oracle.sharp(plan.sum(1) / plan.sum(), plan.sum(0) / plan.sum(), payoff, mask, budget)

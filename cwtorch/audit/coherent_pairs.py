@@ -19,6 +19,7 @@ from cwtorch.audit.verdict import Verdict
 from cwtorch.checks import described
 from cwtorch.errors import InputError
 from cwtorch.io import memory
+from cwtorch.wording import first_few
 
 
 def calibrated(
@@ -106,8 +107,8 @@ def finite_grades(verdict: Verdict, seen: int) -> list[float]:
     grades = verdict.deciding_grade
     if invalid := (~grades.isfinite()).nonzero()[:, 0].tolist():
         reason = Reason(int(verdict.reason[invalid[0]])) or Reason.NOT_FINITE  # or only the requested witnesses failed
+        places = first_few([seen + pair for pair in invalid])
         raise InputError(
-            f"coherent has {len(invalid)} invalid pairs, first at {[seen + pair for pair in invalid[:5]]}. "
-            f"{reason.advice} Remove or mend them."
+            f"coherent has {len(invalid)} invalid pairs, first at [{places}]. {reason.advice} Remove or mend them."
         )
     return grades.tolist()

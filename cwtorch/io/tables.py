@@ -268,7 +268,10 @@ def _body(rows: Iterable[tuple[int, list[str]]], width: int, separator: str) -> 
 
 
 def _delimited(path: Path, columns: Sequence[str]) -> pd.DataFrame:
-    file = io.StringIO(re.sub(r"\Asep=.(?=\n)", "", re.sub(r'(?m)" +$', '"', _text(path))))
+    text = _text(path)
+    if fenced := re.fullmatch(r"(?s)(\s*)```\w* *(\n.*\n)```\s*", text):  # as pasted from Markdown
+        text = fenced[1] + fenced[2]
+    file = io.StringIO(re.sub(r"\Asep=.(?=\n)", "", re.sub(r'(?m)" +$', '"', text)))
     layouts = {separator: _layout(file, separator, columns) for separator in ",;\t|"}
     separator = max(layouts, key=lambda separator: layouts[separator][0])
     rows = islice(_rows(file, separator, strict=True), layouts[separator][1], None)

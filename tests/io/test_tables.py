@@ -13,6 +13,7 @@ SAVED = {
     "tabs": PLAIN.replace(",", "\t"),
     "decimal commas": "id;arm;dose\n007;None;1,5\n008;b;NA\n009;b;1.200,25\n",
     "thousands": 'id,arm,dose\n007,None,1.5\n008,b,#N/A\n009,b,"1,200.25"\n',
+    "Markdown fence": f"```csv\n{PLAIN}```\n",
     "sep line": "sep=;\n" + PLAIN.replace(",", ";"),
     "padding": ' ID , Arm,DOSE ,\n 007, "None", 1.5,\n,,,\n008,b\n   \n009,b,"1200.25"  \n\n',
     "totals": PLAIN + "Total:,,1201.75\nAverage,,600.9\n",

@@ -1,6 +1,6 @@
 """How often the default 95% intervals of GP causal models hold the truth, in random trials with exact answers.
 
-python -m experiments.counterfactual_coverage [--fits 100] [--sizes 200 2000] [--outcomes binary ordinal ...]
+python -m experiments.counterfactual_coverage [--fits 100] [--seed 0] [--sizes 200 2000] [--outcomes binary ...]
 
 Every fit has equations of its own. The score is a·x + b·sin(c·x) + d·z, plus the treatment's effect, which varies
 with x by up to a half. The chance of treatment depends on x. Effects are in deviations of the outcome's noise.
@@ -139,9 +139,9 @@ def measure(trial, n, rng):
     }
 
 
-def study(fits, sizes, outcomes):
-    for seed, outcome, n, effect in product(range(fits), outcomes, sizes, EFFECTS):
-        rng = np.random.default_rng([seed, OUTCOMES.index(outcome), n, list(EFFECTS).index(effect)])
+def study(fits, seed, sizes, outcomes):
+    for fit, outcome, n, effect in product(range(seed, seed + fits), outcomes, sizes, EFFECTS):
+        rng = np.random.default_rng([fit, OUTCOMES.index(outcome), n, list(EFFECTS).index(effect)])
         trial = Trial(outcome, EFFECTS[effect], rng.uniform(-1, 1, 5))
         yield {"outcome": outcome, "n": n, "effect": effect} | measure(trial, n, rng)
 
@@ -149,6 +149,7 @@ def study(fits, sizes, outcomes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fits", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="of the first fit")
     parser.add_argument("--sizes", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--outcomes", nargs="+", choices=OUTCOMES, default=OUTCOMES)
     results = pd.DataFrame(study(**vars(parser.parse_args())))

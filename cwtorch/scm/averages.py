@@ -147,6 +147,9 @@ def _joint_shares(
         gain, attained = totals.shared_couplings(name)
         bounds, ends = hull(bounds + gain[..., 0].T, point).clamp(0, 1), ends + gain[..., 1:]
     if slack is None:
+        # Rows of one level can only lose it, so posterior noise moves some in every draw, even under no effect.
+        fact, own = apart.observed[:, None], reaching(rows.credible.mean(0), apart.observed)
+        credible = hull(credible, fact).where(hull(own, fact).diff() == own.diff(), credible)
         outer, sharp = _outer(ends, totals[name]["end_logs"], bounds, question.level), attained
     else:
         reach = point.new_tensor([-slack, slack])

@@ -97,7 +97,8 @@ def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeA
     tails = equal_tails(question.level, draws.values)
     if draws.ranges:
         factual = one_hot(totals.facts[name][rows], len(draws.values)).to(tails)
-        tails = _further_from_no_change(tails, factual, draws.logs.shape[-1])
+        if len(draws.values) > 2 or totals.model.ancestors(name, question.targets):
+            tails = _further_from_no_change(tails, factual, draws.logs.shape[-1])
     mean, error, credible = estimate(draws.values, draws.logs.softmax(-1), tails)
     common: dict[str, Any] = {"extrapolated": draws.extrapolated, "no_overlap": draws.no_overlap}
     common |= {"_name": name, "_totals": totals}
@@ -123,7 +124,8 @@ def summarise(totals: Totals, name: str, rows: slice, draws: NodeDraws) -> NodeA
 def _further_from_no_change(tails: Tensor, factual: Tensor, draws: int) -> Tensor:
     """(C,N,2) `tails`, with up to three quarters of a draw less beyond the end at which a row changes most.
 
-    Few draws reach too little into a tail. At the other end the prior, which shrinks effects, makes up for that.
+    A few draws cover the two normals of a lone binary node well. With more levels, or a mediator, they reach too
+    little into a tail. At the other end the prior, which shrinks effects, makes up for that.
     """
     spare = min(0.75 / draws, float(tails[0]) / 2)
     return tails + spare * torch.stack([-factual.T, 1 - factual.T], -1)

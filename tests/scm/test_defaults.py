@@ -24,6 +24,7 @@ def test_a_treatment_with_no_sign_of_an_effect_keeps_the_doubt_of_two_samples(no
     assert 0.6 < width / (2 * 1.96 * deviation * np.sqrt(2 / 100)) < 1.3
     if node is not scm.Continuous:
         assert (answer.credible[range(100), y, 1] == 1).all() and answer.average().changed.outer[0] == 0
+        assert model.counterfactual(table[:100][y == 0], {"t": 1})["y"].average().credible[0, 1] == 1
 
 
 @pytest.mark.parametrize(

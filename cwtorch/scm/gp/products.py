@@ -17,7 +17,7 @@ def column_pairs(x: Tensor, groups: Tensor) -> Tensor:
     the columns themselves come first. Products that say nothing new are left out.
     """
     pairs, parent = [(0, a) for a in range(x.shape[1] + 1)], groups.tolist()
-    curved = [len(column.unique()) > 2 for column in x.T]
+    curved = ((x > x.amin(0)) & (x < x.amax(0))).any(0).tolist()
     products = [
         (a + 1, b + 1)
         for a, b in combinations_with_replacement(range(x.shape[1]), 2)

@@ -14,6 +14,9 @@ from cwtorch.scm.columns import Levels
 from cwtorch.scm.draws import hull, interval, outer_interval, reaching
 from cwtorch.scm.totals import Totals
 
+_NEARLY = 0.01
+"""The part of its width by which the mean of the rows' intervals may miss a value, and still admit it."""
+
 
 @dataclass(frozen=True, eq=False)
 class ChangedShare:
@@ -107,10 +110,11 @@ def discrete(totals: Totals, name: str, rows: Rows, sample: bool | None) -> Disc
     average = replace(average, credible=hull(credible, probs[:, None]).clamp(0, 1))
     if not totals.question.abduct:
         return average
-    is_balanced = totals.looks_like_a_sample(name) if sample is None else sample
-    identified = is_balanced and (sample is True or totals.are_fitted_rows(name))
-    # No test can see a slight selection. What it could do is limited by how far the outcomes are out of balance.
-    slack = 0.0 if identified else float(totals.imbalance(name)) if is_balanced else None
+    identified, slack = bool(sample), 0.0 if sample else None
+    if sample is None and totals.looks_like_a_sample(name):
+        identified = totals.are_fitted_rows(name)
+        # No test can see a slight selection. What it could do is limited by how far the outcomes are out of balance.
+        slack = 0.0 if identified else float(totals.imbalance(name))
     average, attained = _joint_shares(replace(average, identified=identified), rows, totals, name, slack)
     return replace(average, changed=_joint_change(average, totals, name, sharp=attained))
 
@@ -143,13 +147,15 @@ def _joint_shares(
     assert apart.bounds is not None and apart.observed is not None
     question, point, bounds = totals.question, apart.probs[:, None], apart.bounds
     credible, ends, attained = reaching(apart.credible, apart.observed), totals[name]["ends"], False
+    if apart.observed.max() == 1:
+        # Rows of one level can only lose it, so posterior noise moves some in every draw, even under no effect.
+        # Where their own intervals admit no change, so must this one.
+        fact, own = apart.observed[:, None], rows.credible.mean(0)
+        credible = hull(credible, fact).where(hull(own, fact).diff() <= own.diff() * (1 + _NEARLY), credible)
     if name not in question.relations and not totals.model.ancestors(name, question.targets):
         gain, attained = totals.shared_couplings(name)
         bounds, ends = hull(bounds + gain[..., 0].T, point).clamp(0, 1), ends + gain[..., 1:]
     if slack is None:
-        # Rows of one level can only lose it, so posterior noise moves some in every draw, even under no effect.
-        fact, own = apart.observed[:, None], reaching(rows.credible.mean(0), apart.observed)
-        credible = hull(credible, fact).where(hull(own, fact).diff() == own.diff(), credible)
         outer, sharp = _outer(ends, totals[name]["end_logs"], bounds, question.level), attained
     else:
         reach = point.new_tensor([-slack, slack])

@@ -76,3 +76,12 @@ def test_rows_without_overlap_are_marked_down_the_graph(design, device):
     wanted = {"random": [False] * 3, "threshold": [True, False, False]}.get(design, [True, False, True])
     assert answer["y"].no_overlap.tolist() == answer.no_overlap.tolist() == answer.extrapolated.tolist() == wanted
     assert not model.counterfactual(rows, {"t": rows["t"]}).no_overlap.any()
+
+
+def test_few_draws_below_a_mediator_reach_as_far_as_many(model, clinic):
+    rows = clinic.query("not cured and dose < 1")[:10]
+
+    def most_change(**options):
+        return model.counterfactual(rows, {"grade": "high"}, **options)["cured"].credible[:, 1, 1].mean()
+
+    assert sum(most_change(seed=seed) for seed in range(8)) / 8 > most_change(draws=2048)

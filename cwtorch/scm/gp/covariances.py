@@ -52,6 +52,11 @@ class LowRank:
         """The (...,L,m) weights of Σ times (...,L,n) vectors."""
         return _solve(self.root, vectors @ self.phi.T)
 
+    def among(self, vectors: Tensor) -> Tensor:
+        """(P,P) V Σ Vᵀ, for (P,n) vectors V and one latent function."""
+        projected = vectors @ self.phi.T
+        return projected @ _solve(self.root, projected).T
+
     def log_determinant(self) -> Tensor:
         """Of I + K W. As in Titsias's bound for regression, the variance that Φ leaves out enters to first order."""
         determinant: Tensor = 2 * self.root.diagonal().log().sum()
@@ -119,6 +124,9 @@ class Dense:
 
     def solve(self, vectors: Tensor) -> Tensor:
         return _solve(self.root, vectors * self.noise)
+
+    def among(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.latents(self.solve(vectors)).T
 
     def log_determinant(self) -> Tensor:
         determinant: Tensor = (self.root.diagonal().square() / self.noise).log().sum()

@@ -73,11 +73,15 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
         kept, hint = min(root.shape[1], max_rank - rank), None
         if not kept:
             break
-        root, chosen, known = root[:kept, :kept], candidates[order[:kept]], known[:, order[:kept]]
+        root, chosen, known = root[:, :kept], candidates[order[:kept]], known[:, order[:kept]]
+        has_every_row = len(candidates.unique()) == len(x) == len(candidates)
         for rows in blocks(len(x), kept):
-            cross = covariance(kernel, x[chosen], x[rows]).addmm(known.T, features[:rank, rows], alpha=-1)
-            # Solved from the right, a row-major matrix needs no transposed copy.
-            new = torch.linalg.solve_triangular(root.T, cross.T, upper=True, left=False).T
+            if has_every_row:
+                new = root[candidates[order].argsort()[rows]].T
+            else:
+                cross = covariance(kernel, x[chosen], x[rows]).addmm(known.T, features[:rank, rows], alpha=-1)
+                # Solved from the right, a row-major matrix needs no transposed copy.
+                new = torch.linalg.solve_triangular(root[:kept].T, cross.T, upper=True, left=False).T
             features[rank : rank + kept, rows] = new
             left[rows] -= new.square().sum(0)
         pivots = torch.cat([pivots, chosen])

@@ -27,6 +27,8 @@ _SCALES = (0.15, 0.3, 0.6)
 _NATS_TO_WIDEN, _NATS_TO_ADMIT = 1.0, 3.0
 _MOST_COSINES, _MOST_TERMS = 10, 400
 _REACH = 2.5
+_DENSE_SHARE = 0.7
+"""Where the rank passes this share of the rows, Newton's steps are faster on the whole covariance."""
 
 
 class VaryingProbit(LearnedProbit):
@@ -73,8 +75,8 @@ class VaryingProbit(LearnedProbit):
 
     def information(self, fit: Laplace) -> Tensor:
         """(P,P) the Gauss–Newton curvature of the log likelihood in the parameters, with the function refitted."""
-        count, phi = len(fit.parameters), fit.low_rank.phi
-        own, mixed = phi.new_zeros(count, count), phi.new_zeros(count, len(phi))
+        count, posterior = len(fit.parameters), fit.covariance
+        own, mixed = fit.f.new_zeros(count, count), fit.f.new_empty(count, len(fit.y))
         for rows in blocks(len(fit.y), count):
             y = fit.y[rows]
             local = self._local(fit.parameters[:, None], y[:, None, None, 1:])[:, 0, :, 0].requires_grad_()
@@ -87,8 +89,8 @@ class VaryingProbit(LearnedProbit):
             for_below = below * ends.at_lower * (ends.at_lower - ends.lower) + above * across
             for_above = above * ends.at_upper * (ends.at_upper + ends.upper) + below * across
             own += for_below @ below.T + for_above @ above.T
-            mixed += (for_below + for_above) @ phi[:, rows].T
-        values, axes = torch.linalg.eigh(own - mixed @ torch.cholesky_solve(mixed.T, fit.low_rank.root))
+            mixed[:, rows] = for_below + for_above
+        values, axes = torch.linalg.eigh(own - posterior.among(mixed))
         curvature: Tensor = (axes * values.clamp_min(0)) @ axes.T
         return curvature
 
@@ -165,10 +167,12 @@ def _choose_scales(fit: Laplace, every: VaryingProbit, sets: list[list[int]]) ->
 
 def _climb(near: Laplace, likelihood: VaryingProbit, parameters: Tensor) -> Laplace:
     """Damped Newton steps in the parameters, on the evidence times their prior."""
-    prior = likelihood.precision(parameters)
+    prior, factor = likelihood.precision(parameters), near.low_rank.factor
+    is_dense = len(factor.pivots) > _DENSE_SHARE * len(near.y)
+    covariance = factor.features.T @ factor.features if is_dense else factor
 
     def visit(parameters: Tensor, near: Laplace) -> tuple[float, Laplace]:
-        fit = find_mode(near.low_rank.factor, likelihood, near.y, parameters, near.f, accuracy=1e-5)
+        fit = find_mode(covariance, likelihood, near.y, parameters, near.f, accuracy=1e-5)
         return fit.evidence - float(prior @ parameters.square()) / 2, fit
 
     value, fit = visit(parameters, near)
@@ -183,4 +187,4 @@ def _climb(near: Laplace, likelihood: VaryingProbit, parameters: Tensor) -> Lapl
         value, fit = better
         if is_last:
             break
-    return fit
+    return find_mode(factor, likelihood, fit.y, fit.parameters, fit.f, accuracy=1e-5) if is_dense else fit

@@ -52,6 +52,10 @@ _TREND_REACH = 10.0
 """The trend is level beyond this many deviations, so that one wild value cannot set its slope."""
 
 
+def _trend_features(x: Tensor) -> Tensor:
+    return pad(x.clamp(-_TREND_REACH, _TREND_REACH), (0, 1), value=_INTERCEPT**0.5)
+
+
 class TrendKernel(kernels.ScaleKernel):  # type: ignore[misc]
     """A fitted variance times a correlation, plus a linear trend whose variance is never fitted.
 
@@ -62,13 +66,18 @@ class TrendKernel(kernels.ScaleKernel):  # type: ignore[misc]
     trend = TREND
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **options: Any) -> Tensor:
-        first, second = (pad(x.clamp(-_TREND_REACH, _TREND_REACH), (0, 1), value=_INTERCEPT**0.5) for x in (x1, x2))
+        first, second = _trend_features(x1), _trend_features(x2)
         if diag:  # each named correlation is 1 between a row and itself
             return torch.add(self.outputscale, (first * second).sum(-1), alpha=self.trend)
         curve = self.curve(x1, x2)
         if curve.ndim == 2:  # in one pass over the result
             return curve.addmm_(first, second.T, alpha=self.trend)
         return torch.add(curve, first @ second.mT, alpha=self.trend)
+
+    def linear(self, x: Tensor) -> Tensor:
+        """(n,n) the trend's part of the covariance of rows (n,D)."""
+        features = _trend_features(x)
+        return self.trend * features @ features.T
 
     def scaled(self, x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
         centre, lengths = x1.mean(-2, keepdim=True), self.base_kernel.lengthscale

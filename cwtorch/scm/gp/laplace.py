@@ -103,17 +103,18 @@ def find_mode(
         accuracy: the search ends when a step would gain less, in nats per 100 rows.
     """
     given = partial(LowRank, prior) if isinstance(prior, Factor) else partial(Dense, prior)
+    terms_at = likelihood.given(y, parameters)
 
     def visit(weights: Tensor) -> _Point:
         f = covariance.latents(weights)
-        terms = likelihood.terms(f, y, parameters)
+        terms = terms_at(f)
         return _Point(weights, f, terms, float(terms.value.sum() - covariance.penalty(weights, f) / 2))
 
     def peak(f: Tensor, terms: Terms) -> Tensor:
         return covariance.solve(terms.slope + (terms.curvature * f).sum(1))
 
     near = parameters.new_zeros(likelihood.latents, len(y)) if near is None else near
-    terms = likelihood.terms(near, y, parameters)
+    terms = terms_at(near)
     covariance: LowRank | Dense = given(terms.curvature)
     here = visit(peak(near, terms))
     for _ in range(0 if likelihood.is_quadratic else _MOST_STEPS):

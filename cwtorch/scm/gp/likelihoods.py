@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,10 @@ class Likelihood(ABC):
 
     @abstractmethod
     def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms: ...
+
+    def given(self, y: Tensor, parameters: Tensor) -> Callable[[Tensor], Terms]:
+        """`terms` as a function of the latent values alone."""
+        return lambda f: self.terms(f, y, parameters)
 
     def part(self, rows: slice) -> "Likelihood":
         """The likelihood of these rows alone."""
@@ -104,10 +109,18 @@ class Probit(Likelihood):
         return y, cuts[(y - 1).clamp_min(0)], cuts[y.clamp_max(len(cuts) - 1)]
 
     def terms(self, f: Tensor, y: Tensor, parameters: Tensor) -> Terms:
-        lower, upper, value, at_lower, at_upper = normal_interval(f, *self.around(y, parameters), self.classes)
-        slope = at_lower - at_upper
-        curvature = slope.square() + upper * at_upper - lower * at_lower
-        return Terms(value[0], slope, curvature.clamp(0, 1)[None])
+        return self.given(y, parameters)(f)
+
+    def given(self, y: Tensor, parameters: Tensor) -> Callable[[Tensor], Terms]:
+        around = self.around(y, parameters)
+
+        def terms(f: Tensor) -> Terms:
+            lower, upper, value, at_lower, at_upper = normal_interval(f, *around, self.classes)
+            slope = at_lower - at_upper
+            curvature = slope.square() + upper * at_upper - lower * at_lower
+            return Terms(value[0], slope, curvature.clamp(0, 1)[None])
+
+        return terms
 
 
 class NormalInterval(NamedTuple):

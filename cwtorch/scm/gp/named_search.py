@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from cwtorch.scm.gp.factor import factorise
-from cwtorch.scm.gp.kernels import Derivatives, TrendKernel, covariance
+from cwtorch.scm.gp.kernels import Derivatives, TrendKernel
 from cwtorch.scm.gp.laplace import Laplace, find_mode
 from cwtorch.scm.gp.likelihoods import Likelihood
 from cwtorch.scm.gp.search import Hint, Search, Vector
@@ -45,9 +45,12 @@ class NamedSearch(Search):
         bounds = [(math.log(each.lower_bound) + 1e-6, math.log(each.upper_bound) - 1e-6) for each in limits]
         super().__init__(kernel, bounds, likelihood, tolerance, max_rank)
         self.tied = one_hot(pad(groups + 1, (1, 0))).double()
+        # A dense fit and its slopes need the same exponentials, and every dense fit the same trend.
+        self.derivatives, self.linear = lru_cache(1)(partial(Derivatives, kernel)), lru_cache(1)(kernel.linear)
 
     def _assign(self, point: Tensor) -> Tensor:
         values = point.exp()
+        self.derivatives.cache_clear()
         self.kernel.raw_outputscale.copy_(values[0])
         self.kernel.base_kernel.raw_lengthscale.copy_(values[1:][self.groups])
         return point[len(self.bounds) :]
@@ -78,13 +81,12 @@ class NamedSearch(Search):
                 return mode(small)
             # Rounding in K can outweigh a tiny noise. A factor drops it.
             with suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
-                return mode(covariance(self.kernel, x, x))
+                return mode(self.derivatives(x, x).curve + self.linear(x))
         return mode(factor(max_rank))
 
     def _slopes(self, fit: Laplace, x: Tensor) -> tuple[Vector, Vector]:
         """The evidence's gradient, and an estimate of its negative Hessian. The kernel must be that of `fit`."""
-        derivatives = lru_cache(1)(partial(Derivatives, self.kernel))
-        own, sensitivities = fit.gradient(x)
+        derivatives, (own, sensitivities) = self.derivatives, fit.gradient(x)
         slope = x.new_zeros(len(self.tied))
         for first, second, gradient in sensitivities:
             if second is None:

@@ -28,5 +28,5 @@ def column_pairs(x: Tensor, groups: Tensor) -> Tensor:
 
 def products(x: Tensor, pairs: Tensor, reach: float) -> Tensor:
     """(...,R) those features of (...,D) rows, with each column held within ± `reach`."""
-    columns = pad(x.clamp(-reach, reach), (1, 0), value=1.0)
-    return columns[..., pairs[:, 0]] * columns[..., pairs[:, 1]]
+    columns = pad(x.clamp(-reach, reach), (1, 0), value=1.0).movedim(-1, 0).contiguous()  # copied a column at a time
+    return columns.index_select(0, pairs[:, 0]).mul_(columns.index_select(0, pairs[:, 1])).movedim(0, -1)

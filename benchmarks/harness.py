@@ -110,8 +110,7 @@ def run(name: str, contest: Contest, device: torch.device, seconds: float, *, ke
         elif who in contest.peers:
             contest.check(ours, result)
         del result
-        if once[who] < max(100 * seconds, 120):  # the first call may have compiled something
-            once[who], peaks[who], _ = measured(call, device)
+        once[who], peaks[who], _ = measured(call, device)  # again, since the first call may have compiled something
 
     samples = {who: [once[who]] if once[who] > seconds else [] for who in calls}
     for turn in (0.25, 0.5, 0.75, 1.0):

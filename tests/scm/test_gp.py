@@ -58,11 +58,13 @@ def table():
     return pd.DataFrame({"a": a, "b": b, "y": (scores + rng.gumbel(size=(150, 3))).argmax(1)})
 
 
+@pytest.mark.parametrize("hinted", [False, True])
 @pytest.mark.parametrize(("tolerance", "max_rank"), [(1e-2, 512), (1e-8, 512), (1e-8, 20)])
-def test_the_factor_reports_its_true_error(tolerance, max_rank, monkeypatch, device):
+def test_the_factor_reports_its_true_error(tolerance, max_rank, hinted, monkeypatch, device):
     monkeypatch.setattr(factor, "_BLOCK", 5000)
     x = torch.randn(300, 2, dtype=torch.float64, device=device).repeat(2, 1)
-    found = factor.factorise(kernels.named("rbf", 2, 600).to(device), x, tolerance, max_rank, None)
+    hint = torch.randperm(600).to(device) if hinted else None
+    found = factor.factorise(kernels.named("rbf", 2, 600).to(device), x, tolerance, max_rank, hint)
     error = prior(x) - found.features.T @ found.features
     assert error.abs().max().item() == pytest.approx(found.left_out.max().item(), abs=1e-11)
     assert len(found.pivots) == 20 if max_rank == 20 else found.left_out.max() <= tolerance
@@ -100,6 +102,10 @@ def test_the_dense_and_low_rank_forms_agree(name):
     assert dense.evidence == pytest.approx(low_rank.evidence, abs=1e-5)
     for first, second in zip(search._slopes(dense, x), search._slopes(low_rank, x), strict=True):
         np.testing.assert_allclose(first, second, atol=1e-3)
+    vectors = torch.randn(3, len(x), dtype=torch.float64)
+    for fit in dense, low_rank:
+        posterior = torch.linalg.solve(torch.eye(len(x)) + prior(x) * fit.terms.curvature[0], prior(x))
+        torch.testing.assert_close(fit.covariance.among(vectors), vectors @ posterior @ vectors.T, rtol=0, atol=1e-6)
 
 
 def test_a_short_wave_is_found_among_many_parents():

@@ -63,6 +63,14 @@ def test_the_spread_follows_a_continuous_parent_and_no_other():
     assert model.summary()["gaps_vary_with"].tolist() == ["x"]
 
 
+def test_many_terms_on_wild_parents_leave_every_gap_finite():
+    table = pd.DataFrame(np.random.default_rng(1).standard_cauchy((130, 6)) ** 3, columns=list("abcdef"))
+    nodes = {name: scm.Root() for name in table} | {"y": scm.Ordinal(list(table), levels=range(7), max_rank=1)}
+    table["y"] = np.digitize(4 * table.clip(-1, 1).sum(axis=1), [-3, -2, -1, 0, 1, 2])
+    probs = scm.CausalModel(nodes).fit(table).observational(table)["y"].probs.numpy()
+    assert probs.min() >= 0 and probs.sum(1) == pytest.approx(1)
+
+
 @pytest.mark.parametrize("design", ["random", "threshold", "band", "dose"])
 def test_rows_without_overlap_are_marked_down_the_graph(design, device):
     rng = np.random.default_rng(0)

@@ -60,7 +60,8 @@ class VaryingProbit(LearnedProbit):
         shared, weights = parameters.tensor_split([self.classes - 1])
         summed = weights.new_zeros(len(shared), len(self.pairs), weights.shape[1])
         summed = summed.index_add(1, self.feature, self.shapes[:, :, None] * weights)
-        return shared[:, None, None] + torch.einsum("crs,nsjr->cjns", summed, products(x, self.pairs, _REACH))
+        local = shared[:, None, None] + torch.einsum("crs,nsjr->cjns", summed, products(x, self.pairs, _REACH))
+        return local.clamp(*self.bounds)  # many terms can add up to a gap so wide that rounding swallows the others
 
     def around(self, y: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self._around(y, self._local(parameters[:, None], y[:, None, None, 1:])[:, 0, :, 0])

@@ -105,7 +105,8 @@ def test_the_dense_and_low_rank_forms_agree(name):
     vectors = torch.randn(3, len(x), dtype=torch.float64)
     for fit in dense, low_rank:
         posterior = torch.linalg.solve(torch.eye(len(x)) + prior(x) * fit.terms.curvature[0], prior(x))
-        torch.testing.assert_close(fit.covariance.among(vectors), vectors @ posterior @ vectors.T, rtol=0, atol=1e-6)
+        projected = sum(fit.covariance.project(vectors[:, rows], rows) for rows in (slice(15), slice(15, None)))
+        torch.testing.assert_close(fit.covariance.among(projected), vectors @ posterior @ vectors.T, rtol=0, atol=1e-6)
 
 
 def test_a_short_wave_is_found_among_many_parents():

@@ -52,9 +52,12 @@ class LowRank:
         """The (...,L,m) weights of Σ times (...,L,n) vectors."""
         return _solve(self.root, vectors @ self.phi.T)
 
-    def among(self, vectors: Tensor) -> Tensor:
-        """(P,P) V Σ Vᵀ, for (P,n) vectors V and one latent function."""
-        projected = vectors @ self.phi.T
+    def project(self, vectors: Tensor, rows: slice) -> Tensor:
+        """What `among` needs of the part of (P,n) vectors that lies in these rows. Parts add up."""
+        return vectors @ self.phi[:, rows].T
+
+    def among(self, projected: Tensor) -> Tensor:
+        """(P,P) V Σ Vᵀ, for one latent function, from the projection of V."""
         return projected @ _solve(self.root, projected).T
 
     def log_determinant(self) -> Tensor:
@@ -125,8 +128,13 @@ class Dense:
     def solve(self, vectors: Tensor) -> Tensor:
         return _solve(self.root, vectors * self.noise)
 
-    def among(self, vectors: Tensor) -> Tensor:
-        return vectors @ self.latents(self.solve(vectors)).T
+    def project(self, vectors: Tensor, rows: slice) -> Tensor:
+        whole = vectors.new_zeros(len(vectors), len(self.matrix))
+        whole[:, rows] = vectors
+        return whole
+
+    def among(self, projected: Tensor) -> Tensor:
+        return projected @ self.latents(self.solve(projected)).T
 
     def log_determinant(self) -> Tensor:
         determinant: Tensor = (self.root.diagonal().square() / self.noise).log().sum()

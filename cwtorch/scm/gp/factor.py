@@ -74,10 +74,12 @@ def factorise(kernel: Kernel, x: Tensor, tolerance: float, max_rank: int, hint: 
         if not kept:
             break
         root, chosen, known = root[:, :kept], candidates[order[:kept]], known[:, order[:kept]]
-        has_every_row = len(candidates.unique()) == len(x) == len(candidates)
+        # If the candidates are all the rows, their root already holds every row's new features.
+        has_every_row = len(candidates) == len(x) == len(candidates.unique())
+        places = candidates[order].argsort() if has_every_row else None
         for rows in blocks(len(x), kept):
-            if has_every_row:
-                new = root[candidates[order].argsort()[rows]].T
+            if places is not None:
+                new = root[places[rows]].T
             else:
                 cross = covariance(kernel, x[chosen], x[rows]).addmm(known.T, features[:rank, rows], alpha=-1)
                 # Solved from the right, a row-major matrix needs no transposed copy.

@@ -77,7 +77,7 @@ class VaryingProbit(LearnedProbit):
     def information(self, fit: Laplace) -> Tensor:
         """(P,P) the Gauss–Newton curvature of the log likelihood in the parameters, with the function refitted."""
         count, posterior = len(fit.parameters), fit.covariance
-        own, mixed = fit.f.new_zeros(count, count), fit.f.new_empty(count, len(fit.y))
+        own, mixed = fit.f.new_zeros(count, count), fit.f.new_zeros(count, fit.weights.shape[1])
         for rows in blocks(len(fit.y), count):
             y = fit.y[rows]
             local = self._local(fit.parameters[:, None], y[:, None, None, 1:])[:, 0, :, 0].requires_grad_()
@@ -90,7 +90,7 @@ class VaryingProbit(LearnedProbit):
             for_below = below * ends.at_lower * (ends.at_lower - ends.lower) + above * across
             for_above = above * ends.at_upper * (ends.at_upper + ends.upper) + below * across
             own += for_below @ below.T + for_above @ above.T
-            mixed[:, rows] = for_below + for_above
+            mixed += posterior.project(for_below + for_above, rows)
         values, axes = torch.linalg.eigh(own - posterior.among(mixed))
         curvature: Tensor = (axes * values.clamp_min(0)) @ axes.T
         return curvature

@@ -102,7 +102,7 @@ def find_mode(
         near: (L,n) latent values to start from.
         accuracy: the search ends when a step would gain less, in nats per 100 rows.
     """
-    given = partial(LowRank, prior) if isinstance(prior, Factor) else partial(Dense, prior)
+    covariance_for = partial(LowRank, prior) if isinstance(prior, Factor) else partial(Dense, prior)
     terms_at = likelihood.given(y, parameters)
 
     def visit(weights: Tensor) -> _Point:
@@ -115,10 +115,10 @@ def find_mode(
 
     near = parameters.new_zeros(likelihood.latents, len(y)) if near is None else near
     terms = terms_at(near)
-    covariance: LowRank | Dense = given(terms.curvature)
+    covariance: LowRank | Dense = covariance_for(terms.curvature)
     here = visit(peak(near, terms))
     for _ in range(0 if likelihood.is_quadratic else _MOST_STEPS):
-        covariance = given(here.terms.curvature)
+        covariance = covariance_for(here.terms.curvature)
         step = peak(here.f, here.terms) - here.weights
         move = covariance.latents(step)
         gain = (covariance.penalty(step, move) + (move[:, None] * here.terms.curvature * move).sum()) / 2

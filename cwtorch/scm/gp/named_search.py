@@ -86,15 +86,15 @@ class NamedSearch(Search):
 
     def _slopes(self, fit: Laplace, x: Tensor) -> tuple[Vector, Vector]:
         """The evidence's gradient, and an estimate of its negative Hessian. The kernel must be that of `fit`."""
-        derivatives, (own, sensitivities) = self.derivatives, fit.gradient(x)
+        own, sensitivities = fit.gradient(x)
         slope = x.new_zeros(len(self.tied))
         for first, second, gradient in sensitivities:
             if second is None:
                 slope[0] += self.kernel.outputscale * gradient.sum()
             else:
-                slope += derivatives(first, second).dot(gradient)
+                slope += self.derivatives(first, second).dot(gradient)
         slope = slope @ self.tied
-        information = self._information(fit, fit.covariance.moves(derivatives, x, fit.weights, fit.terms.slope))
+        information = self._information(fit, fit.covariance.moves(self.derivatives, x, fit.weights, fit.terms.slope))
         # The information leaves out K's own curvature. For a long length l, K is linear in l⁻², which gives this.
         information.diagonal()[1 : len(slope)] += 2 * slope[1:].clamp_min(0)
         return torch.cat([slope, own]).cpu().numpy(), information.cpu().numpy()
